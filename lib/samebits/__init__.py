@@ -1,0 +1,46 @@
+"""samebits: does this code, on this card, give exactly the bytes it should?"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Loaded on first use: pytest imports this package in everyone's runs, and torch is slow to import.
+_NAMES_BY_MODULE = {
+    "errors": ["InputError"],
+    "verdict": ["Result", "Verdict"],
+    "bits.compare": ["assert_same_bits", "find_difference"],
+    "packed.weight": ["PackedWeight", "concat_rows", "pack"],
+    "packed.groups": ["GroupWeights", "pack_model"],
+    "packed.linear": ["PackedLinear", "in_loop"],
+    "packed.dispatch": ["dense_twin", "install"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+if TYPE_CHECKING:
+    from samebits.bits.compare import assert_same_bits as assert_same_bits
+    from samebits.bits.compare import find_difference as find_difference
+    from samebits.errors import InputError as InputError
+    from samebits.packed.dispatch import dense_twin as dense_twin
+    from samebits.packed.dispatch import install as install
+    from samebits.packed.groups import GroupWeights as GroupWeights
+    from samebits.packed.groups import pack_model as pack_model
+    from samebits.packed.linear import PackedLinear as PackedLinear
+    from samebits.packed.linear import in_loop as in_loop
+    from samebits.packed.weight import PackedWeight as PackedWeight
+    from samebits.packed.weight import concat_rows as concat_rows
+    from samebits.packed.weight import pack as pack
+    from samebits.verdict import Result as Result
+    from samebits.verdict import Verdict as Verdict
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'samebits' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"samebits.{_MODULE_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Tensors as bit patterns: comparing, explaining, hashing and seeding them."""

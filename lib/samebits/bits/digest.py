@@ -1,0 +1,20 @@
+"""A digest that is equal exactly when the comparator finds no difference."""
+
+from __future__ import annotations
+
+import hashlib
+
+import torch
+
+from samebits.bits.elements import dtype_name
+from samebits.bits.pieces import row_major_pieces
+
+
+def tensor_digest(*tensors: torch.Tensor) -> str:
+    """SHA-256 over each tensor's dtype and shape, as in `bfloat16[2, 3]`, and its row-major bytes."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(f"{dtype_name(tensor.dtype)}{list(tensor.shape)}".encode())
+        for piece in row_major_pieces(tensor.detach()):
+            digest.update(piece.cpu().numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Reading tensor files, hashing files and writing them atomically."""
