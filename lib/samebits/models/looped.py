@@ -1,0 +1,163 @@
+"""A looped decoder with Ouro's architecture and seeded weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from samebits.bits.seeded import Seeded
+from samebits.packed.groups import GroupWeights, pack_model
+from samebits.packed.linear import in_loop
+from samebits.packed.weight import pack
+
+# The keys and values that one layer has seen in one loop; empty at the start of a sequence.
+LayerCache = list[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class LoopedConfig:
+    layers: int
+    loops: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    vocab_size: int
+    rope_theta: float = 1e6
+    norm_eps: float = 1e-6
+
+
+OURO_1_4B = LoopedConfig(layers=24, loops=4, hidden_size=2048, intermediate_size=5632, heads=16, vocab_size=49152)
+SMALL = LoopedConfig(layers=2, loops=4, hidden_size=128, intermediate_size=344, heads=4, vocab_size=512)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: LoopedConfig) -> None:
+        super().__init__()
+        self.heads = config.heads
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
+            nn.Linear(config.hidden_size, config.hidden_size, bias=False) for _ in range(4)
+        )
+
+    def forward(self, x: torch.Tensor, angles: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+        q, k, v = (
+            projection(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = _rotated(q, angles), _rotated(k, angles)
+        if cache:
+            k, v = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
+        cache[:] = k, v
+        new, seen = q.shape[2], k.shape[2]
+        future = torch.ones(new, seen, dtype=torch.bool, device=x.device).triu(seen - new + 1)
+        scores = (q @ k.mT * q.shape[3] ** -0.5).masked_fill(future, -torch.inf)
+        mixed = scores.softmax(dim=3, dtype=torch.float32).to(x.dtype) @ v
+        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+def _rotated(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+class SwiGlu(nn.Module):
+    def __init__(self, config: LoopedConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: LoopedConfig) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = Attention(config), SwiGlu(config)
+        self.input_layernorm, self.input_layernorm_2, self.post_attention_layernorm, self.post_attention_layernorm_2 = (
+            nn.RMSNorm(config.hidden_size, config.norm_eps) for _ in range(4)
+        )
+
+    def forward(self, x: torch.Tensor, angles: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+        x = x + self.input_layernorm_2(self.self_attn(self.input_layernorm(x), angles, cache))
+        return x + self.post_attention_layernorm_2(self.mlp(self.post_attention_layernorm(x)))
+
+
+class LoopedModel(nn.Module):
+    def __init__(self, config: LoopedConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    def new_cache(self) -> list[list[LayerCache]]:
+        """One entry for each loop and layer."""
+        return [[[] for _ in self.layers] for _ in range(self.config.loops)]
+
+    def run_loop(self, hidden: torch.Tensor, cache: list[LayerCache]) -> torch.Tensor:
+        """One pass through the layers and the final norm. hidden is [batch, tokens, hidden_size]."""
+        start, half = cache[0][0].shape[2] if cache[0] else 0, self.config.hidden_size // self.config.heads // 2
+        frequencies = self.config.rope_theta ** -(torch.arange(half, device=hidden.device) / half)
+        angles = torch.arange(start, start + hidden.shape[1], device=hidden.device)[:, None] * frequencies
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            hidden = layer(hidden, angles, layer_cache)
+        return self.norm(hidden)
+
+    def forward(self, tokens: torch.Tensor, cache: list[list[LayerCache]] | None = None) -> list[torch.Tensor]:
+        """tokens [batch, tokens] -> the hidden state after every loop, then the logits."""
+        hidden, states = self.embed_tokens(tokens), []
+        for loop, loop_cache in enumerate(cache or self.new_cache()):
+            with in_loop(loop):
+                hidden = self.run_loop(hidden, loop_cache)
+            states.append(hidden)
+        return [*states, self.lm_head(hidden)]
+
+
+def seeded_model(
+    config: LoopedConfig, device: torch.device | str, dtype: torch.dtype = torch.bfloat16, seed: int = 0
+) -> LoopedModel:
+    """Frozen, and with the same weights on every device."""
+    with torch.device("meta"):
+        model = LoopedModel(config)
+
+    def draw(name: str, shape: torch.Size) -> tuple[str, torch.Tensor]:
+        bits = Seeded("looped", seed, name)
+        if len(shape) == 1:
+            return name, 1 + bits.uniform(shape, dtype, bound=0.25, device=device)
+        return name, bits.uniform(shape, dtype, bound=_bound(shape[1]), device=device)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        state = dict(pool.map(lambda item: draw(item[0], item[1].shape), model.named_parameters()))
+    model.load_state_dict(state, assign=True)
+    return model.requires_grad_(False).eval()
+
+
+def seeded_variants(model: LoopedModel, group_size: int = 32, seed: int = 0) -> dict[str, GroupWeights]:
+    """The model's packed weights, with every group of the first and last layer given its own weight in each loop."""
+    selected = ("layers.0.", f"layers.{model.config.layers - 1}.")
+
+    def variants(group: str, entry: GroupWeights) -> Iterator[torch.Tensor]:
+        shared = entry.shared
+        for loop in range(model.config.loops):
+            bits = Seeded("variant", seed, group, loop)
+            yield bits.uniform(shared.shape, shared.dtype, bound=_bound(shared.shape[1]), device=shared.device)
+
+    return {
+        group: GroupWeights(entry.shared, tuple(pack(dense, group_size) for dense in variants(group, entry)))
+        if group.startswith(selected)
+        else entry
+        for group, entry in pack_model(model, group_size).items()
+    }
+
+
+def _bound(columns: int) -> float:
+    """Keeps a projection's output about as large as its input."""
+    return (3 / columns) ** 0.5

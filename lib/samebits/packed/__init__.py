@@ -1,0 +1,1 @@
+"""INT4 weights: packing, dequantizing, concatenation and dispatch."""

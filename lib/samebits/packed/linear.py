@@ -1,0 +1,84 @@
+"""The layer that stands in for nn.Linear, and the choice of loop."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from samebits.bits.elements import word_dtype
+from samebits.packed import backends
+from samebits.packed.weight import PackedWeight
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.loop: int | None = None
+
+
+# Per thread, so that concurrent calls cannot see each other's loop. torch.compile cannot trace a ContextVar.
+_current = _Current()
+
+
+class in_loop:
+    """`with in_loop(i):` makes this thread's packed layers use their variant for loop i, counted from 0."""
+
+    def __init__(self, loop: int) -> None:
+        self._loop = loop
+        self._outer: int | None = None
+
+    def __enter__(self) -> None:
+        self._outer, _current.loop = _current.loop, self._loop
+
+    def __exit__(self, *exception: object) -> None:
+        _current.loop = self._outer
+
+
+class _Variant(nn.Module):
+    codes: torch.Tensor
+    scale_bits: torch.Tensor
+    zeros: torch.Tensor | None
+
+    def __init__(self, weight: PackedWeight) -> None:
+        super().__init__()
+        self.dtype, self.columns, self.group_size = weight.dtype, weight.shape[1], weight.group_size
+        self.register_buffer("codes", weight.codes.contiguous())
+        # Held as integers, so that model.half() cannot round them a second time.
+        self.register_buffer("scale_bits", weight.scales.detach().contiguous().view(word_dtype(weight.dtype)))
+        self.register_buffer("zeros", None if weight.zeros is None else weight.zeros.contiguous())
+
+    def forward(self) -> torch.Tensor:
+        scales = self.scale_bits.view(self.dtype)
+        return backends.dequantize(self.codes, scales, self.zeros, self.columns, self.group_size)
+
+
+class PackedLinear(nn.Module):
+    """Dequantizes for the length of one call and runs the dense linear, so it gives that layer's very bytes.
+
+    `weight` is one PackedWeight, or one for each loop.
+    """
+
+    def __init__(self, weight: PackedWeight | Sequence[PackedWeight], bias: torch.Tensor | None = None) -> None:
+        super().__init__()
+        self.per_loop = not isinstance(weight, PackedWeight)
+        weights = [weight] if isinstance(weight, PackedWeight) else list(weight)
+        self.out_features, self.in_features = weights[0].shape
+        self.variants = nn.ModuleList(_Variant(variant) for variant in weights)
+        self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError("packed layers are for inference only: call the model under torch.inference_mode()")
+        loop = _current.loop if self.per_loop else 0
+        if loop is None or not 0 <= loop < len(self.variants):
+            raise RuntimeError(
+                f"this layer has a weight for each of {len(self.variants)} loops, and the current loop is {loop}: "
+                "call it inside `with samebits.in_loop(i):`"
+            )
+        return F.linear(x, self.variants[loop](), self.bias)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
