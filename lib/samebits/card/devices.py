@@ -1,0 +1,56 @@
+"""Which device a command runs on."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from samebits.errors import InputError
+
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
+
+
+@dataclass(frozen=True)
+class DeviceChoice:
+    device: str | None  # None: a GPU was asked for, and there is none
+    gap: str | None = None  # why the verdict cannot be `pass`
+
+
+def choose_device(asked: str | torch.device | None) -> DeviceChoice:
+    """The GPU if there is one, else the CPU. A card that torch cannot use is never passed over in silence."""
+    if asked is None:
+        if torch.cuda.is_available():
+            return DeviceChoice("cuda")
+        if not _has_nvidia_device():
+            return DeviceChoice("cpu")
+        advice = "repair that, or ask for the CPU alone with --device cpu"
+        return DeviceChoice("cpu", f"this machine has an NVIDIA device, but {_why_no_gpu()}: {advice}")
+    name = "cuda" if asked == "gpu" else str(asked)
+    if name == "cpu":
+        return DeviceChoice(name)
+    if not re.fullmatch(r"cuda(:(0|[1-9]\d?))?", name):
+        raise InputError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
+    if not torch.cuda.is_available():
+        return DeviceChoice(None, f"no GPU: {_why_no_gpu()}")
+    if (torch.device(name).index or 0) >= torch.cuda.device_count():
+        return DeviceChoice(None, f"no GPU {name}: torch sees {torch.cuda.device_count()}")
+    return DeviceChoice(name)
+
+
+def _why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    return f"torch {torch.__version__} finds no card that it can use (check the driver and CUDA_VISIBLE_DEVICES)"
+
+
+def _has_nvidia_device(root: Path = Path("/")) -> bool:
+    # The bus shows a card whose driver is broken; /dev shows one where a sandbox hides the bus.
+    return any((root / "dev").glob("nvidia[0-9]*")) or any(
+        (slot / "vendor").read_text().strip() == _NVIDIA_VENDOR
+        and (slot / "class").read_text().startswith(_DISPLAY_CLASS)
+        for slot in (root / "sys/bus/pci/devices").glob("*")
+    )

@@ -1,0 +1,129 @@
+"""`samebits card`: the main job."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from samebits.cli import options
+from samebits.cli.terminal import progress_bar
+from samebits.errors import InputError
+from samebits.verdict import Result
+
+if TYPE_CHECKING:
+    from samebits.card.guard import Guard
+    from samebits.report.receipt import ReceiptWriter
+
+_SECONDS_BETWEEN_INSPECTIONS = 0.25
+_SECONDS_BETWEEN_UPDATES = 5
+
+
+class Scope(StrEnum):
+    cpu = "cpu"
+    gpu = "gpu"
+    vllm = "vllm"
+
+
+def card(
+    device: options.Device = None,
+    out: options.Out = Path("reports/card"),
+    markers: Annotated[
+        list[Scope] | None, typer.Option("-m", "--marker", help="Narrow the scope to this marker; may be repeated.")
+    ] = None,
+    keyword: Annotated[
+        str | None, typer.Option("-k", metavar="EXPRESSION", help="Filter as pytest does. The run is then incomplete.")
+    ] = None,
+    vllm: Annotated[
+        bool | None, typer.Option("--vllm/--no-vllm", help="Whether vLLM is in scope. [default: if it is installed]")
+    ] = None,
+    config: options.Config = None,
+    lock_fd: options.LockDescriptor = None,
+    timeout: options.Timeout = 600,
+) -> None:
+    """Run the shipped suites on this machine, and leave a receipt."""
+    from samebits.cli.judging import judging
+
+    with judging("card", "not yet chosen", out) as (result, writer):
+        from samebits.card.devices import choose_device
+        from samebits.card.guard import Guard
+        from samebits.card.identity import describe_machine, source_digests
+        from samebits.card.settings import read_settings
+
+        _require_valid_filter(keyword)
+        guard = Guard(read_settings(config), lock_fd)
+        if Scope.gpu in (markers or []):
+            if device == "cpu":
+                raise InputError("-m gpu and --device cpu contradict each other")
+            device = device or "cuda"
+        choice = choose_device(device)
+        with_vllm = find_spec("vllm") is not None if vllm is None else vllm
+        available = {Scope.cpu: True, Scope.gpu: choice.device != "cpu", Scope.vllm: with_vllm}
+        scopes = [scope for scope in Scope if (scope in markers if markers else available[scope])]
+
+        result.scope = ", ".join(scopes)
+        result.facts = {"machine": describe_machine(choice.device), "source": source_digests()}
+        result.gaps += filter(
+            None, [choice.gap, None if keyword is None else f"the run was filtered with -k {keyword!r}"]
+        )
+        if choice.device is not None:
+            try:
+                with guard.holding(on_gpu=Scope.gpu in scopes):
+                    _run_suites(result, writer, guard, scopes, keyword, timeout)
+            finally:
+                result.facts["guard"] = guard.describe()
+
+
+def _require_valid_filter(keyword: str | None) -> None:
+    if keyword:
+        from _pytest.mark.expression import Expression
+
+        try:
+            Expression.compile(keyword)
+        except Exception as error:  # its type differs between pytest's releases
+            raise InputError(f"-k {keyword!r} is not a pytest expression: {error}") from error
+
+
+def _run_suites(
+    result: Result, writer: ReceiptWriter, guard: Guard, scopes: list[Scope], keyword: str | None, patience: float
+) -> None:
+    from samebits.cli.judging import process_facts
+    from samebits.cli.suite_run import Lane, SuiteRun
+    from samebits.report.speed import speed_summary
+
+    filters = [] if keyword is None else [f"-k={keyword}"]
+    inspected = updated = time.monotonic()
+
+    def on_tick() -> None:
+        nonlocal inspected, updated
+        show_progress(len(result.outcomes), sum(len(lane.collected) for lane in run.lanes))
+        if (now := time.monotonic()) - inspected > _SECONDS_BETWEEN_INSPECTIONS:
+            guard.inspect()
+            inspected = now
+        if now - updated > _SECONDS_BETWEEN_UPDATES:
+            writer.update(result)
+            updated = now
+
+    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch, progress_bar("checking") as show_progress:
+        run = SuiteRun(result, Path(scratch), patience, on_tick)
+        lanes = {scope: Lane(["-m", f"{scope} and not benchmark", *filters], scope is Scope.gpu) for scope in scopes}
+        run.run(*lanes.values())
+        # The benchmarks come last and alone, so that nothing competes with them.
+        timings = Path(scratch, "benchmark.json")
+        timed = ["-m", f"({' or '.join(scopes)}) and benchmark", f"--benchmark-json={timings}", *filters]
+        run.run(Lane(timed, Scope.gpu in scopes))
+        if timings.exists() and timings.stat().st_size:
+            writer.write_benchmarks(json.loads(timings.read_bytes()))
+
+    if keyword is None:
+        empty = [scope for scope, lane in lanes.items() if not lane.collected]
+        result.gaps += [f"no check of scope {scope} was found (-m and --no-vllm narrow the scope)" for scope in empty]
+    result.outcomes.sort(key=lambda outcome: outcome.group)
+    result.facts |= process_facts([lane.process for lane in run.lanes if lane.process])
+    result.facts["speed"] = speed_summary(result.outcomes)

@@ -1,0 +1,1 @@
+"""Turns a Result into the files of a receipt."""

@@ -1,0 +1,81 @@
+"""The one writer of receipts."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import samebits
+from samebits.files.atomic import write_atomically, write_json
+from samebits.files.hashing import listing_digest
+from samebits.report.junit import junit_xml
+from samebits.report.privacy import Scrubber
+from samebits.verdict import Outcome, Result, Verdict
+
+SCHEMA = "samebits.receipt/1"
+_UNFINISHED = "the run has not ended: it is still going, or it was killed"
+
+
+class ReceiptWriter:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._started, self._clock = datetime.now(UTC), time.monotonic()
+        self._scrubber = Scrubber()
+
+    def begin(self, result: Result) -> None:
+        """Displace any earlier receipt first, so that no way of dying leaves an old pass."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for name in ("receipt.json", "junit.xml", "benchmark.json"):
+            (self.folder / name).unlink(missing_ok=True)
+        self.update(result)
+
+    def update(self, result: Result) -> None:
+        self._write(self._document(replace(result, gaps=[*result.gaps, _UNFINISHED])) | {"verdict": Verdict.INCOMPLETE})
+
+    def end(self, result: Result) -> None:
+        if not result.outcomes and not result.gaps:
+            result.gaps.append("there was nothing to check")
+        self._write(self._document(result) | {"ended": True})
+
+    def write_benchmarks(self, document: dict[str, Any]) -> None:
+        """pytest-benchmark's JSON, less the parts that name the host and the repository."""
+        document["machine_info"].pop("node", None)
+        write_json(self.folder / "benchmark.json", self._scrubber.facts(document | {"commit_info": {}}))
+
+    def _write(self, document: dict[str, Any]) -> None:
+        write_atomically(self.folder / "junit.xml", junit_xml(document))
+        write_json(self.folder / "receipt.json", document)
+
+    def _document(self, result: Result) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "verdict": result.verdict,
+            "command": result.command,
+            "scope": self._scrubber.paths(result.scope),
+            "ended": False,
+            "gaps": [self._scrubber.prose(gap) for gap in result.gaps],
+            "samebits": samebits.__version__,
+            "started": self._started.isoformat(timespec="seconds"),
+            "seconds": round(time.monotonic() - self._clock, 2),
+            "results_digest": _results_digest(result.outcomes),
+            **self._scrubber.facts(result.facts),
+            "checks": [self._check(outcome) for outcome in result.outcomes],
+        }
+
+    def _check(self, outcome: Outcome) -> dict[str, Any]:
+        details = {
+            "seconds": round(outcome.seconds, 3),
+            "message": self._scrubber.prose(outcome.message),
+            "rerun": self._scrubber.paths(outcome.rerun),
+            "facts": self._scrubber.facts(outcome.facts),
+        }
+        named = {"group": outcome.group, "name": outcome.name, "status": outcome.status}
+        return named | {key: value for key, value in details.items() if value}
+
+
+def _results_digest(outcomes: list[Outcome]) -> str:
+    """Covers each check's status and the digest of its tensors, and leaves out times."""
+    return listing_digest({f"{o.group}: {o.name}": f"{o.status} {o.facts.get('digest', '')}" for o in outcomes})

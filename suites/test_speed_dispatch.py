@@ -1,0 +1,37 @@
+"""Packed dispatch beside dequantizing in plain torch, and beside the dense layer, in bfloat16 with groups of 32."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from samebits import PackedLinear, assert_same_bits, concat_rows, pack
+from samebits.bits.seeded import Seeded
+from samebits.packed import reference
+from samebits.timing import InAGraph, copies_to_outgrow_the_cache
+
+# Ouro-1.4B's four projection groups, then gate_up and down of an 8B Llama.
+SHAPES = [(2048, 2048), (6144, 2048), (11264, 2048), (2048, 5632), (28672, 4096), (4096, 14336)]
+
+
+def plain_dequantize(weight):
+    return reference.dequantize(weight.codes, weight.scales, None, weight.shape[1], weight.group_size)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 2048])
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: f"{shape[0]}x{shape[1]}")
+def test_dispatch(shape, rows, race):
+    x = Seeded("activations").uniform((rows, shape[1]), torch.bfloat16, device="cuda")
+    weight = pack(Seeded("weight").uniform((512, shape[1]), torch.bfloat16, bound=0.05, device="cuda"))
+    weight = concat_rows([weight] * (shape[0] // 512))
+    copies = [concat_rows([weight]) for _ in range(copies_to_outgrow_the_cache(weight.nbytes))]
+
+    ours = InAGraph([partial(PackedLinear(copy), x) for copy in copies])
+    peers = {"dense linear": InAGraph([partial(F.linear, x, plain_dequantize(copy)) for copy in copies])}
+    if rows <= 16:
+        plain = [lambda copy=copy: F.linear(x, plain_dequantize(copy)) for copy in copies]
+        peers["plain torch dequantize + linear"] = InAGraph(plain)
+    race(f"dispatch at {'1 and 16' if rows <= 16 else '2,048'} rows", ours, peers)
+    assert_same_bits(ours.last_output, peers["dense linear"].last_output)

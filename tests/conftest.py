@@ -1,0 +1,11 @@
+"""Tests of the harness itself. They are no part of a card's verdict."""
+
+import pytest
+
+from samebits.suite_hooks import pytest_runtest_setup  # noqa: F401
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    if not item.get_closest_marker("gpu") and not item.get_closest_marker("vllm"):
+        item.add_marker(pytest.mark.cpu)

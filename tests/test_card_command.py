@@ -1,0 +1,163 @@
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from commands import COMMAND, ROOT, Run, assert_files_say, environment, samebits
+from samebits.cli.suite_run import Lane, SuiteRun
+from samebits.report.privacy import Scrubber
+from samebits.verdict import Result
+
+HEADER = "import ctypes, os, time, pytest\npytestmark = pytest.mark.cpu\n"
+
+
+def run_suite(tmp_path, source, patience=120):
+    (suites := tmp_path / "suites").mkdir()
+    (suites / "test_topic.py").write_text(source)
+    result = Result("card", "cpu")
+    SuiteRun(result, tmp_path, patience, suites=suites).run(Lane(["-m", "cpu"], on_gpu=False))
+    return result
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict", "words"),
+    [
+        ("def test_a(): pytest.skip('no luck')", "incomplete", "no luck"),
+        (
+            "@pytest.mark.xfail(reason='upstream')\ndef test_a(): assert 0\ndef test_b(): assert 1",
+            "pass",
+            "1 known to fail",
+        ),
+        ("@pytest.mark.xfail(reason='mended')\ndef test_a(): assert 1", "fail", "but it passed"),
+        ("@pytest.fixture\ndef f():\n yield\n raise OSError('late')\ndef test_a(f): assert 1", "fail", "late"),
+        ("def test_a(): ctypes.string_at(8)\ndef test_b(): assert 1", "fail", "SIGSEGV"),
+        ("def test_a(): os._exit(0)", "fail", "exited early"),
+        ("import absent_module", "fail", "absent_module"),
+        ("pytestmark = []\ndef test_a(): assert 1", "fail", "in no scope"),
+        ("", "incomplete", "0 passed"),
+    ],
+    ids=["skip", "known", "stale", "teardown", "segfault", "exit", "import", "unmarked", "empty"],
+)
+def test_how_a_suite_can_end(tmp_path, body, verdict, words):
+    result = run_suite(tmp_path, HEADER + body)
+    assert (result.verdict, words in str(result)) == (verdict, True), result
+
+
+def test_a_hang_fails_and_names_its_place(tmp_path):
+    result = run_suite(tmp_path, HEADER + "def test_stuck(): time.sleep(600)", patience=5)
+    (failure,) = result.failures
+    assert failure.name == "stuck"
+    assert "hung" in failure.message
+    assert "in test_stuck" in failure.message
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A bare copy of the project with one quick suite, and a function that runs `card` in it."""
+    shutil.copytree(ROOT / "lib", tmp_path / "lib")
+    shutil.copytree(ROOT / "fixtures", tmp_path / "fixtures")
+    (tmp_path / "suites").mkdir()
+    for name in ("conftest.py", "test_packing.py"):
+        shutil.copy(ROOT / "suites" / name, tmp_path / "suites")
+    (tmp_path / "suites/test_speed.py").write_text(
+        HEADER + "def test_slow(race): race('adding', lambda: 2.0, {'peer': lambda: 1.0}, rounds=3)"
+    )
+    return lambda *arguments, **variables: samebits(
+        tmp_path, "card", "--device", "cpu", "--no-vllm", *arguments, PYTHONPATH=str(tmp_path / "lib"), **variables
+    )
+
+
+def test_a_pass_leaves_a_full_receipt_that_names_nobody(tmp_path, checkout):
+    run = checkout()
+    run.assert_verdict("pass")
+    receipt = run.receipt
+    assert (receipt["schema"], receipt["scope"], receipt["ended"]) == ("samebits.receipt/1", "cpu", True)
+    assert {"torch", "pytest"} <= receipt["machine"]["libraries"].keys()
+    assert {"threads", "cpu_affinity", "nice", "card", "cuda"} <= receipt["machine"].keys()
+    assert (
+        len(receipt["source"]["library"]) == len(receipt["extensions"]["torch"]) == len(receipt["results_digest"]) == 64
+    )
+    assert receipt["peak_resident_bytes"] > 100 << 20
+    assert receipt["speed"] == [{"topic": "adding", "peer": "peer", "cases": 1, "speedup": 0.5, "lowest": 0.5}]
+    assert json.loads((run.folder / "benchmark.json").read_text())["benchmarks"][0]["stats"]["median"] == 2.0
+    for file in run.folder.iterdir():
+        for private in (str(tmp_path), sys.prefix, f'"{socket.gethostname()}"'):
+            assert private not in file.read_text()
+
+
+def test_the_users_pytest_settings_cannot_hide_a_wrong_byte(tmp_path, checkout):
+    source = tmp_path / "lib/samebits/packed/reference.py"
+    source.write_text(source.read_text().replace(".round_()", ".trunc_()"))
+    (tmp_path / "conftest.py").write_text("def pytest_collection_modifyitems(items): items.clear()")
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -k refused")
+    frozen = (tmp_path / "fixtures/digests.json").read_bytes()
+    run = checkout(PYTEST_ADDOPTS="-k refused", PYTEST_PLUGINS="absent")
+    run.assert_verdict("fail")
+    assert "rerun: samebits card --device cpu -k 'test_frozen_packing[" in run.output
+    assert str(tmp_path) not in json.dumps(run.receipt)
+    assert (tmp_path / "fixtures/digests.json").read_bytes() == frozen
+
+
+def test_a_filtered_run_is_incomplete(checkout):
+    run = checkout("-k", "test_frozen_packing[cpu-50-7-float16]")
+    run.assert_verdict("incomplete")
+    assert "1 passed" in run.output
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_incomplete(tmp_path):
+    run = samebits(tmp_path, "card", "--device", "cuda", CUDA_VISIBLE_DEVICES="")
+    run.assert_verdict("incomplete")
+    assert "no GPU" in run.output
+
+
+@pytest.mark.parametrize("arguments", [("--device", "tpu"), ("-k", "a and"), ("--config", "absent.toml")])
+def test_a_bad_call_exits_with_2(tmp_path, arguments):
+    samebits(tmp_path, "card", *arguments).assert_refused(arguments[1])
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=lambda how: how.name)
+def test_a_stopped_run_leaves_no_pass_and_no_process(tmp_path, how):
+    (tmp_path / "receipt.json").write_text('{"verdict": "pass"}')
+    process = psutil.Popen([*COMMAND, "card", "--device", "cpu", "--out", tmp_path], env=environment())
+    while not (workers := process.children()):
+        assert process.poll() is None
+        time.sleep(0.1)
+    time.sleep(0.5)
+    process.send_signal(how)
+    code = process.wait(60)
+    assert_files_say(tmp_path, "incomplete")
+    if how != signal.SIGKILL:
+        Run(code, "", tmp_path).assert_verdict("incomplete")
+    _, alive = psutil.wait_procs(workers, timeout=10)
+    assert [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_the_plugin_leaves_other_peoples_runs_alone(tmp_path):
+    (tmp_path / "test_theirs.py").write_text(
+        "import sys, pytest\n"
+        "@pytest.mark.gpu\n"
+        "def test_light(): assert 'samebits.plugin' in sys.modules and 'torch' not in sys.modules\n"
+        "def test_skipped(): pytest.skip()\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "samebits.plugin", "--strict-markers"]
+    assert subprocess.run(command, cwd=tmp_path, env=environment()).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "scrubbed"),
+    [
+        ('File "/srv/ada lovelace/kernel.py", line 3', 'File "kernel.py", line 3'),
+        ("at /opt/venv/lib/torch/nn.py:12 and (/data/x.bin)", "at nn.py:12 and (x.bin)"),
+        (f"{Path.cwd()}/examples/a.py:norm", "examples/a.py:norm"),
+        ("https://pytorch.org/docs/a and K / 2 and a/b/c", "https://pytorch.org/docs/a and K / 2 and a/b/c"),
+    ],
+)
+def test_paths_are_taken_out_of_messages(text, scrubbed):
+    assert Scrubber().prose(text) == scrubbed

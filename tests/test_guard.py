@@ -1,0 +1,133 @@
+import fcntl
+import os
+import subprocess
+import sys
+
+import pytest
+
+from commands import samebits
+from samebits import InputError
+from samebits.card.devices import _has_nvidia_device
+from samebits.card.guard import Guard
+from samebits.card.lock import NotSolo, hold_lock
+from samebits.card.occupancy import Occupancy
+from samebits.card.settings import GuardSettings, read_settings
+
+
+def enter(path, inherited=None):
+    with hold_lock(path, inherited):
+        return True
+
+
+def test_the_lock_is_exclusive_names_its_holder_and_is_released(tmp_path):
+    with hold_lock(tmp_path / "lock"), pytest.raises(NotSolo, match=f"busy.* process {os.getpid()} "):
+        enter(tmp_path / "lock")
+    assert enter(tmp_path / "lock")
+
+
+def test_an_inherited_descriptor_must_be_shown_to_hold_the_lock(tmp_path):
+    path = tmp_path / "lock"
+    with path.open("w") as ours, path.open() as theirs, (tmp_path / "other").open("w") as other:
+        with pytest.raises(NotSolo, match="nobody"):
+            enter(path, ours.fileno())
+        fcntl.flock(ours, fcntl.LOCK_SH)
+        with pytest.raises(NotSolo, match="nobody"):
+            enter(path, ours.fileno())
+        fcntl.flock(ours, fcntl.LOCK_EX)
+        with pytest.raises(NotSolo, match="does not hold"):
+            enter(path, theirs.fileno())
+        for wrong in (other.fileno(), 999):
+            with pytest.raises(InputError, match="not open on"):
+                enter(path, wrong)
+        assert enter(path, ours.fileno())
+        with pytest.raises(NotSolo, match="busy"):  # and its owner still has it
+            enter(path)
+
+
+def test_strangers_are_named_and_descendants_are_not_strangers():
+    occupancy = Occupancy(pids_match=True)
+    occupancy.require_no_strangers({11}, family={10, 11})
+    with pytest.raises(NotSolo, match=f"held by process {os.getpid()} "):
+        occupancy.require_no_strangers({11, os.getpid()}, family={10, 11})
+    assert occupancy.limit is None
+
+
+def test_in_a_container_occupancy_is_checked_first_and_the_limit_recorded():
+    occupancy = Occupancy(pids_match=False)
+    with pytest.raises(NotSolo, match="process 4000000"):
+        occupancy.require_idle({4_000_000}, 0, family={1})
+    with pytest.raises(NotSolo, match="512 MiB"):
+        occupancy.require_idle(set(), 512 << 20, family={1})
+    occupancy.require_no_strangers({4_000_000}, family={1})  # may be the run itself, under the host's number
+    assert "only before CUDA started" in occupancy.limit
+    with pytest.raises(NotSolo, match="process 7 "):  # a driver that translates numbers shows it by listing ours
+        occupancy.require_no_strangers({1, 7}, family={1})
+
+
+def test_a_pin_broken_by_a_child_in_the_middle_of_the_run():
+    guard = Guard(GuardSettings(nice=os.nice(0), cpu_affinity=sorted(os.sched_getaffinity(0))))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        guard.inspect()
+        os.setpriority(os.PRIO_PROCESS, child.pid, 19)
+        with pytest.raises(NotSolo, match="nice level is 19"):
+            guard.inspect()
+
+
+@pytest.mark.parametrize(
+    ("pin", "cause"), [("peak_resident_mib = 50", "resident"), ("cpu_affinity = [4095]", "taskset")]
+)
+def test_a_broken_pin_makes_the_run_incomplete(tmp_path, pin, cause):
+    (tmp_path / "samebits.toml").write_text(f"\ufeff[guard]\r\n{pin}\r\n")
+    run = samebits(tmp_path, "card", "--device", "cpu")
+    run.assert_verdict("incomplete")
+    assert cause in run.output
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("nice = 1", r"under \[guard\]"),
+        ("[guard]\nnize = 1", "no setting 'nize'"),
+        ('[guard]\nnice = "1"', "whole number"),
+        ("[guard", "TOML"),
+        ("a = " + "[" * 5000, "TOML"),
+        ("#" * 70_000, "larger than"),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_bad_settings_are_refused(tmp_path, text, cause):
+    (tmp_path / "pins.toml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read_settings(tmp_path / "pins.toml")
+
+
+def test_a_card_with_no_driver_is_seen_on_the_bus(tmp_path):
+    (slot := tmp_path / "sys/bus/pci/devices/0000:01:00.0").mkdir(parents=True)
+    (slot / "vendor").write_text("0x10de\n")
+    (slot / "class").write_text("0x060400\n")  # a bridge
+    assert not _has_nvidia_device(tmp_path)
+    (slot / "class").write_text("0x030200\n")
+    assert _has_nvidia_device(tmp_path)
+
+
+@pytest.mark.gpu
+def test_a_real_stranger_makes_the_card_busy(tmp_path):
+    program = "import torch; torch.ones(1, device='cuda'); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as stranger:
+        stranger.stdout.readline()
+        run = samebits(tmp_path, "card")
+        stranger.communicate(b"\n")
+    run.assert_verdict("incomplete")
+    assert "the card is busy" in run.output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("pin", "variables", "cause"),
+    [('uuid = "GPU-0"', {}, "pin asks"), ("", {"CUDA_VISIBLE_DEVICES": ""}, "NVIDIA device")],
+)
+def test_the_wrong_card_or_an_unusable_one_is_incomplete(tmp_path, pin, variables, cause):
+    (tmp_path / "samebits.toml").write_text(f"[guard]\n{pin}\n")
+    run = samebits(tmp_path, "card", "-k", "empty_list", **variables)
+    run.assert_verdict("incomplete")
+    assert cause in run.output
