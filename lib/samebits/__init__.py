@@ -14,13 +14,20 @@ _NAMES_BY_MODULE = {
     "packed.groups": ["GroupWeights", "pack_model"],
     "packed.linear": ["PackedLinear", "in_loop"],
     "packed.dispatch": ["dense_twin", "install"],
+    "checks.subject": ["Subject"],
+    "checks.judge": ["check"],
+    "as_tests": ["tests_for"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-__all__ = sorted(_MODULE_OF)
+__all__ = sorted([*_MODULE_OF, "contracts"])
 
 if TYPE_CHECKING:
+    from samebits import contracts as contracts
+    from samebits.as_tests import tests_for as tests_for
     from samebits.bits.compare import assert_same_bits as assert_same_bits
     from samebits.bits.compare import find_difference as find_difference
+    from samebits.checks.judge import check as check
+    from samebits.checks.subject import Subject as Subject
     from samebits.errors import InputError as InputError
     from samebits.packed.dispatch import dense_twin as dense_twin
     from samebits.packed.dispatch import install as install
@@ -36,6 +43,8 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "contracts":
+        return importlib.import_module("samebits.contracts")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'samebits' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"samebits.{_MODULE_OF[name]}"), name)

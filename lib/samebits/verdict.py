@@ -72,6 +72,11 @@ class Result:
         return verdict_of(self.outcomes, whole_scope_ran=not self.gaps)
 
     @property
+    def checks(self) -> dict[str, Outcome]:
+        """The outcomes of one subject, by check."""
+        return {outcome.name: outcome for outcome in self.outcomes}
+
+    @property
     def failures(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.status is Status.FAIL]
 

@@ -47,7 +47,7 @@ class Worker:
     def __init__(
         self, arguments: Callable[[str], Sequence[str]], patience: float, environment: Mapping[str, str] = os.environ
     ) -> None:
-        self._patience, self._last_event = patience, time.monotonic()
+        self.patience, self._last_event = patience, time.monotonic()
         self._folder = tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True)
         events, self._log = Path(self._folder.name, "events"), Path(self._folder.name, "log")
         self._events, self._unfinished_line = events.open("w+"), ""
@@ -66,7 +66,7 @@ class Worker:
         *lines, self._unfinished_line = (self._unfinished_line + self._events.read()).split("\n")
         if lines:
             self._last_event = time.monotonic()
-        elif not exited and time.monotonic() - self._last_event > self._patience:
+        elif not exited and time.monotonic() - self._last_event > self.patience:
             self._hung = exited = True
             self._process.send_signal(signal.SIGABRT)  # faulthandler answers with the place
             with suppress(subprocess.TimeoutExpired):
@@ -86,7 +86,7 @@ class Worker:
     def cause_of_death(self) -> str:
         code = self.exit_code or 0
         if self._hung:
-            cause = f"hung: no progress for {self._patience:g} s (--timeout raises the limit)"
+            cause = f"hung: no progress for {self.patience:g} s (--timeout raises the limit)"
         elif code < 0:
             name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
             cause = f"crashed with {name} ({signal.strsignal(-code)})"

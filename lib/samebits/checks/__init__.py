@@ -1,0 +1,1 @@
+"""Subjects, and the one list of checks that judges them."""

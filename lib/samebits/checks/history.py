@@ -1,0 +1,138 @@
+"""The checks on what one call does to another, and to its caller's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache, partial
+
+import torch
+
+from samebits.bits.compare import find_difference
+from samebits.checks.fences import span
+from samebits.checks.rig import FEW_ROWS, Probes, Rig
+from samebits.checks.scenario import Inputs
+from samebits.checks.values import Fault, is_arithmetic, map_tensors, named_tensors, snapshot, tensors_in, with_tensors
+
+# The rows of the call under test, and of the call that comes between: equal, in one tile, and far apart.
+_PAIRS = ((1, 1), (1, 2), (3, 3), (3, 4), (5, 8), (8, 5), (16, 1), (17, 32), (33, 64), (64, 64), (2, 129), (129, 513))
+_FIRST_CALLS = ((3, 3), (3, 17), (17, 3))
+_LATER_CALLS = 40  # more than any ring of output buffers is likely to hold
+
+
+def history_independent(rig: Rig) -> Probes:
+    scenario = rig.scenario
+
+    def drawn(rows: int, label: str = "") -> Inputs:
+        return scenario.draw(min(rows, scenario.max_rows), label).inputs
+
+    def between(rows: int, other_rows: int) -> None:
+        before = rig.run(drawn(rows))
+        for inputs, _ in rig.variants(min(other_rows, scenario.max_rows), "other"):
+            rig.run(inputs)
+            rig.require_same(rig.run(drawn(rows)), before, f"its answer changed after a call with {other_rows} rows")
+
+    def reused(rows: int) -> None:
+        old, new = drawn(rows), drawn(rows, "other")
+        elsewhere, buffers = rig.put(new), rig.put(old)
+        expected = snapshot(rig.call(elsewhere))
+        rig.call(buffers)
+        rewritten = overwrite(buffers, elsewhere)
+        rig.require_same(snapshot(rig.call(rewritten)), expected, "it missed new values written into its old input")
+
+    @cache
+    def builds_alike() -> bool:
+        alike = not rig.difference(rig.run(drawn(3), rig.build()), rig.run(drawn(3), rig.build()))
+        rig.notes["builds differ, so none were compared"] += not alike
+        return alike
+
+    def first_call(inputs: Inputs, earlier: Inputs | None, what: str) -> None:
+        if earlier is not None and builds_alike() and rig.accepts(earlier, used := rig.build()):
+            actual = rig.run(inputs, used)
+            rig.require_same(actual, rig.run(inputs, rig.build()), f"after {what}, it differs from a fresh build")
+
+    def after_a_first_call(rows: int, other_rows: int) -> None:
+        first_call(drawn(rows), drawn(other_rows, "other"), f"a first call with {other_rows} rows")
+
+    def beside_a_sibling() -> None:
+        before = rig.run(drawn(3))
+        sibling = scenario.sibling()
+        rig.run(sibling.draw(min(3, scenario.max_rows), "other").inputs, sibling.build(rig.device, rig.place))
+        rig.require_same(rig.run(drawn(3)), before, "its answer changed after a second instance was built and called")
+
+    for rows, other in _PAIRS:
+        yield f"rows={rows}-after-{other}", partial(between, rows, other)
+    for rows in scenario.within((1, 3, 16, 64)):
+        yield f"rows={rows}-reused-buffer", partial(reused, rows)
+    for rows, other in _FIRST_CALLS:
+        yield f"rows={rows}-first-call-{other}", partial(after_a_first_call, rows, other)
+    yield "near-twin", lambda: first_call(drawn(3), _near_twin(drawn(3)), "a call with nearly the same input")
+    yield "second-instance", beside_a_sibling
+
+
+def overwrite(buffers: Inputs, new: Inputs) -> Inputs:
+    """`new`, held in the old tensors where they fit. Like a kernel's, these writes leave version counters alone."""
+    kept = []
+    for buffer, values in zip(tensors_in(buffers), tensors_in(new), strict=True):
+        fits = (buffer.shape, buffer.stride(), buffer.dtype) == (values.shape, values.stride(), values.dtype)
+        if fits:
+            span(buffer.data).copy_(span(values))
+        kept.append(buffer if fits else values)
+    return with_tensors(new, kept)
+
+
+def _near_twin(inputs: Inputs) -> Inputs | None:
+    """Two inner values exchanged, which a cache keyed on a sum or a sample does not notice."""
+
+    def exchanged(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_arithmetic(tensor) or tensor.numel() < 6:
+            return tensor
+        twin = tensor.clone()
+        inner = twin.as_strided((twin.numel(),), (1,))[twin.numel() // 2 : -1]
+        places = torch.stack([inner.argmin(), inner.argmax()])
+        inner[places] = inner[places.flip(0)]
+        return twin
+
+    return map_tensors(exchanged, inputs) if any(map(is_arithmetic, tensors_in(inputs))) else None
+
+
+def inputs_unchanged(rig: Rig) -> Probes:
+    built_from: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def place_and_remember(tensor: torch.Tensor) -> torch.Tensor:
+        built_from.append((rig.place(tensor), tensor))
+        return built_from[-1][0]
+
+    build = cache(lambda: rig.scenario.build(rig.device, place_and_remember))
+
+    def watched(inputs: Inputs, placed: Inputs) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        for number, (after, before) in enumerate(zip(tensors_in(placed), tensors_in(inputs), strict=True)):
+            yield f"input tensor {number}", after, before
+        for number, (after, before) in enumerate(built_from):
+            yield f"tensor {number} of those that it was built from", after, before
+
+    def probe(rows: int) -> None:
+        for inputs, _ in rig.variants(rows):
+            placed = rig.put(inputs)
+            rig.call(placed, build())
+            for what, after, before in watched(inputs, placed):
+                if difference := find_difference(after, before):
+                    raise Fault(f"it changed {what}\n{difference}")
+
+    for rows in rig.scenario.within(FEW_ROWS):
+        yield f"rows={rows}", partial(probe, rows)
+
+
+def outputs_survive(rig: Rig) -> Probes:
+    def probe(rows: int, later_rows: list[int]) -> None:
+        placed = rig.put(rig.scenario.draw(rows).inputs)
+        output = rig.call(placed)
+        original = snapshot(output)
+        for number, count in enumerate(later_rows, start=1):
+            rig.run(rig.scenario.draw(count, f"later {number}").inputs)
+            rig.require_same(
+                named_tensors(output), original, f"an output changed {number} call(s) after it was returned"
+            )
+
+    for rows in rig.scenario.within(FEW_ROWS):
+        repeats = _LATER_CALLS if rig.is_first and rows <= 3 else 3
+        yield f"rows={rows}", partial(probe, rows, [*[rows] * repeats, *rig.scenario.within((1, rows + 1))])

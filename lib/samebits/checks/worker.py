@@ -1,0 +1,40 @@
+"""The child process that imports users' files and judges their subjects."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from dataclasses import asdict, replace
+from functools import cache
+
+from samebits.card.identity import describe_process
+from samebits.checks.judge import Job, Judge
+from samebits.checks.loading import import_file, subjects_in, user_source_digest
+from samebits.errors import InputError
+from samebits.workers import Reporter
+
+
+def serve(reporter: Reporter, jobs: list[Job]) -> None:
+    """A job with no name takes its file's first subject, and tells the parent of the others."""
+    module_of = cache(import_file)
+    for job in jobs:
+        file = str(job.file)
+        try:
+            subjects = subjects_in(module_of(file), file, job.name or None)
+        except InputError as error:
+            reporter.send("refused", message=str(error))
+            return
+        name = next(iter(subjects))
+        judge = Judge(subjects[name], replace(job, name=name), lambda case: reporter.send("case", case=case))
+        reporter.send("begun", names=list(subjects), checks=[check.name for check in judge.checks])
+        for outcome in judge.outcomes():
+            reporter.send("outcome", outcome=asdict(outcome))
+        reporter.send("judged", source=user_source_digest(file), process=describe_process())
+        if judge.context_poisoned:
+            return
+
+
+if __name__ == "__main__":
+    serve(Reporter(sys.argv[1]), [Job(**job) for job in json.loads(sys.argv[2])])
+    os._exit(0)  # a subject's stray threads must not keep the process alive

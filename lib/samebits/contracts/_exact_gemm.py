@@ -1,0 +1,92 @@
+"""Weights and activations on which every correct INT4 GEMM gives the same bytes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+import torch
+
+from samebits.bits.seeded import Seeded, powers_of_two
+from samebits.contracts._int4_data import exact_bits, random_nibbles
+
+_SPARSE_ENTRIES = 8
+_POWER_OF_TWO_CODES = torch.tensor([-8, -4, -2, -1, 0, 1, 2, 4], dtype=torch.int8)
+
+
+class Kind(StrEnum):
+    ONE_HOT = "one-hot"  # any scales; each output is one dequantized weight
+    SUMS = "sums"  # small integers times two adjacent powers of two; every partial sum is exact
+    MANTISSA = "mantissa"  # powers of two times one full activation, which must pass through unrounded
+    CANCELLING = "cancelling"  # not exact at all: huge terms cancel, and what is left shows the order
+
+
+@dataclass(frozen=True)
+class Gemm:
+    kind: Kind
+    dtype: torch.dtype
+    group_size: int
+    outputs: int  # N
+    columns: int  # K
+
+    def weight(self, bits: Seeded) -> tuple[torch.Tensor, torch.Tensor]:
+        """codes int8 [N, K] in -8..7, and scales [N, groups] of both signs."""
+        shape, narrow = (self.outputs, -(-self.columns // self.group_size)), self.dtype is torch.float16
+        codes = random_nibbles(bits, self.outputs, self.columns).view(torch.int8).sub_(8)
+        if self.kind is Kind.ONE_HOT:
+            usual = bits.floats(shape, self.dtype, (-10, -3), bits=exact_bits(self.dtype))
+            extreme = bits.floats(shape, self.dtype, (-24, 10) if narrow else (-40, 30), bits=exact_bits(self.dtype))
+            lot = bits.integers(0, 31, shape)
+            return codes, torch.where(lot < 8, extreme, usual).masked_fill_(lot == 31, 0)
+        if self.kind is Kind.SUMS:
+            exponents = bits.integers(-11, -7, (self.outputs, 1)) + bits.integers(0, 1, shape)
+            return codes, (powers_of_two(exponents) * bits.signs(shape)).to(self.dtype)
+        if self.kind is Kind.MANTISSA:
+            return _POWER_OF_TWO_CODES[(codes & 7).int()], bits.floats(shape, self.dtype, (-6, 0), bits=1)
+        scales, groups = bits.floats(shape, self.dtype, (-7, -6), bits=exact_bits(self.dtype)), self._mirrored_groups
+        scales[:, groups : 2 * groups] = scales[:, :groups]
+        codes[:, self._mirrored : 2 * self._mirrored] = codes[:, : self._mirrored]
+        return codes, scales
+
+    @property
+    def _mirrored_groups(self) -> int:
+        return self.columns // self.group_size // 2
+
+    @property
+    def _mirrored(self) -> int:
+        """A cancelling weight repeats this many of its first columns."""
+        return self._mirrored_groups * self.group_size
+
+    def activations(self, bits: Seeded, rows: int, dense: torch.Tensor | None) -> torch.Tensor:
+        """x [rows, K]. For sums, `dense` is the weight if partial sums may outgrow bfloat16, else None."""
+        if self.kind is Kind.CANCELLING:
+            return self._cancelling(bits, rows)
+        if self.kind is Kind.SUMS and dense is not None:
+            return self._dense_integers(bits, rows, dense)
+        entries = min(_SPARSE_ENTRIES, self.columns) if self.kind is Kind.SUMS else 1
+        values = bits.signs((rows, entries)).to(self.dtype)
+        if self.kind is Kind.MANTISSA:
+            exponents = (-4, 11) if self.dtype is torch.float16 else (-30, 30)
+            values = bits.floats((rows, 1), self.dtype, exponents, bits=exact_bits(self.dtype))
+        # Consecutive rows use up every column, starting with the last, where tails go wrong.
+        order = torch.cat([torch.tensor([self.columns - 1]), bits.permutation(self.columns - 1)])
+        places = order[torch.arange(rows * entries).view(rows, entries) % self.columns]
+        return torch.zeros(rows, self.columns, dtype=self.dtype).scatter_(1, places, values)
+
+    def _dense_integers(self, bits: Seeded, rows: int, weight: torch.Tensor) -> torch.Tensor:
+        x = bits.words((rows, self.columns), torch.uint8).float().mul_(9 / 256).floor_().sub_(4)
+        # Every other row follows the signs of one weight row, then opposes them: that sum climbs high and comes
+        # back, which a narrow accumulator does not survive.
+        turn = torch.where(torch.arange(self.columns) < self.columns // 2, 1, -1)
+        followed = weight[bits.integers(0, self.outputs - 1, (len(x[1::2]),))]
+        x[1::2] = x[1::2].abs() * followed.sign() * turn + 0.0
+        return x.to(self.dtype)
+
+    def _cancelling(self, bits: Seeded, rows: int) -> torch.Tensor:
+        # The spread stays within 53 bits, so a kernel that sums in float64 is exact here, and so invariant.
+        shape, half = (rows, self._mirrored), self._mirrored
+        x = bits.floats((rows, self.columns), self.dtype, (-4, -3), bits=8)
+        huge, chosen = bits.floats(shape, self.dtype, (8, 9), bits=8), bits.integers(0, 3, shape) == 0
+        x[:, :half] = torch.where(chosen, huge, x[:, :half])
+        x[:, half : 2 * half] = torch.where(chosen, -huge, x[:, half : 2 * half])
+        return x

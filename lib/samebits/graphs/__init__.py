@@ -1,0 +1,1 @@
+"""CUDA graphs: capture with eager breaks, and the audit of a live worker."""

@@ -1,0 +1,42 @@
+"""Negative controls: each planted fault must be caught, on this device and in this run."""
+
+import pytest
+import torch
+
+from samebits.checks.controls import controls, is_caught
+from samebits.checks.isolation import judge_apart
+
+CASES = [
+    pytest.param(device, control, marks=marker, id=f"{device}-{control.topic}-{control.name}")
+    for device, marker in (("cpu", pytest.mark.cpu), ("cuda", pytest.mark.gpu))
+    for control in controls()
+    if device == "cuda" or not control.needs_gpu
+]
+
+
+@pytest.fixture(scope="module")
+def judgements(request):
+    """All the selected faults share one worker, which runs ahead while their tests collect its reports."""
+    selected = [item.callspec.params for item in request.session.items if item.module is request.module]
+    jobs = [case["control"].job(case["device"]) for case in selected if is_present(case["device"])]
+    pending, received = judge_apart(jobs, patience=300, shared=True), {}
+
+    def of(job):
+        while job not in received:
+            judgement = next(pending)
+            received[judgement.job] = judgement
+        return received[job]
+
+    yield of
+    pending.close()
+
+
+def is_present(device):
+    return device == "cpu" or torch.cuda.is_available()
+
+
+@pytest.mark.parametrize(("device", "control"), CASES)
+def test_caught(device, control, judgements, record):
+    (outcome,) = judgements(control.job(device)).outcomes
+    assert is_caught(outcome), f"{control.name} was not caught by {control.check}:\n{outcome}"
+    record(fault=f"{control.topic}.{control.name}", caught_by=control.check, case=outcome.facts["case"])
