@@ -14,6 +14,12 @@ _NAMES_BY_MODULE = {
     "packed.groups": ["GroupWeights", "pack_model"],
     "packed.linear": ["PackedLinear", "in_loop"],
     "packed.dispatch": ["dense_twin", "install"],
+    "table.fp8": ["Fp8Table"],
+    "table.config": ["NGramConfig"],
+    "table.hashing": ["ngram_ids"],
+    "table.embedding": ["NGramEmbedding"],
+    "graphs.audit": ["AuditFailure", "GraphAudit"],
+    "graphs.trace": ["current_trace"],
     "checks.subject": ["Subject"],
     "checks.judge": ["check"],
     "as_tests": ["tests_for"],
@@ -29,6 +35,9 @@ if TYPE_CHECKING:
     from samebits.checks.judge import check as check
     from samebits.checks.subject import Subject as Subject
     from samebits.errors import InputError as InputError
+    from samebits.graphs.audit import AuditFailure as AuditFailure
+    from samebits.graphs.audit import GraphAudit as GraphAudit
+    from samebits.graphs.trace import current_trace as current_trace
     from samebits.packed.dispatch import dense_twin as dense_twin
     from samebits.packed.dispatch import install as install
     from samebits.packed.groups import GroupWeights as GroupWeights
@@ -38,6 +47,10 @@ if TYPE_CHECKING:
     from samebits.packed.weight import PackedWeight as PackedWeight
     from samebits.packed.weight import concat_rows as concat_rows
     from samebits.packed.weight import pack as pack
+    from samebits.table.config import NGramConfig as NGramConfig
+    from samebits.table.embedding import NGramEmbedding as NGramEmbedding
+    from samebits.table.fp8 import Fp8Table as Fp8Table
+    from samebits.table.hashing import ngram_ids as ngram_ids
     from samebits.verdict import Result as Result
     from samebits.verdict import Verdict as Verdict
 

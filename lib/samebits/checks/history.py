@@ -8,10 +8,11 @@ from functools import cache, partial
 import torch
 
 from samebits.bits.compare import find_difference
+from samebits.bits.trees import named_tensors
 from samebits.checks.fences import span
 from samebits.checks.rig import FEW_ROWS, Probes, Rig
 from samebits.checks.scenario import Inputs
-from samebits.checks.values import Fault, is_arithmetic, map_tensors, named_tensors, snapshot, tensors_in, with_tensors
+from samebits.checks.values import Fault, is_arithmetic, map_tensors, snapshot, tensors_in, with_tensors
 
 # The rows of the call under test, and of the call that comes between: equal, in one tile, and far apart.
 _PAIRS = ((1, 1), (1, 2), (3, 3), (3, 4), (5, 8), (8, 5), (16, 1), (17, 32), (33, 64), (64, 64), (2, 129), (129, 513))

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from samebits.bits.trees import named_tensors
 from samebits.checks.fences import Fences
 from samebits.checks.scenario import Case, Function, Inputs, Scenario
 from samebits.checks.subject import Subject
-from samebits.checks.values import Fault, Snapshot, first_difference, map_tensors, named_tensors, one_nan, snapshot
+from samebits.checks.values import Fault, Snapshot, first_difference, map_tensors, one_nan, snapshot
 
 # A check yields its cases by name, smallest first. Running one raises Fault, or nothing.
 Probes = Iterator[tuple[str, Callable[[], None]]]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
 from samebits.bits.compare import find_difference
 from samebits.bits.elements import as_words, is_sign_magnitude
+from samebits.bits.trees import named_tensors
 
 Snapshot = dict[str, torch.Tensor]  # every tensor of an output, by its path
 
@@ -38,33 +37,8 @@ def with_tensors(tree: Any, tensors: list[torch.Tensor]) -> Any:
     return map_tensors(lambda _: next(remaining), tree)
 
 
-def named_tensors(output: Any) -> Snapshot:
-    """The output's own tensors, not copies."""
-    found = dict(_walk("output", output))
-    if not found:
-        raise TypeError(f"the subject returned {output!r}, so there is nothing to compare: return its result")
-    return found
-
-
 def snapshot(output: Any) -> Snapshot:
     return {path: tensor.detach().clone() for path, tensor in named_tensors(output).items()}
-
-
-def _walk(path: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, np.ndarray | np.generic | int | float | complex):
-        yield path, torch.as_tensor(np.asarray(value))
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _walk(f"{path}.{key}", item)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _walk(f"{path}[{index}]", item)
-    elif dataclasses.is_dataclass(value):
-        yield from _walk(path, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
-    elif value is not None:
-        raise TypeError(f"{path} is a {type(value).__name__}, which cannot be compared: return tensors")
 
 
 def first_difference(

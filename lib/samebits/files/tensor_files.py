@@ -23,7 +23,7 @@ from samebits.errors import InputError
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_DIMENSIONS = 64
 
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,
     "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64, "I64": torch.int64,
     "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "C64": torch.complex64,
@@ -95,13 +95,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _stored_tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> StoredTensor:
     shape, (begin, end) = list(entry["shape"]), entry["data_offsets"]
-    if entry["dtype"] not in _DTYPES:
+    if entry["dtype"] not in DTYPES:
         raise ValueError(f"tensor {name!r} has dtype {entry['dtype']}, which torch lacks")
     if len(shape) > MAX_DIMENSIONS or not all(type(n) is int and n >= 0 for n in (*shape, begin, end)):
         raise ValueError(f"tensor {name!r} has an impossible shape or offset")
     if entry["dtype"] == "F4" and shape:  # the file counts nibbles, torch counts pairs
         shape[-1] //= 2
-    tensor = StoredTensor(path, _DTYPES[entry["dtype"]], tuple(shape), data_start + begin)
+    tensor = StoredTensor(path, DTYPES[entry["dtype"]], tuple(shape), data_start + begin)
     if tensor.nbytes != end - begin:
         raise ValueError(f"tensor {name!r} has {end - begin:,} bytes, and its shape needs {tensor.nbytes:,}")
     return tensor

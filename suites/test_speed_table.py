@@ -1,0 +1,75 @@
+"""Hash plus lookup from a warm 2 GiB table, beside a numpy index into a mapping, which is given its ids ready-made."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from breakable_cuda_graphs import no_graph
+
+from samebits import Fp8Table, NGramEmbedding, assert_same_bits, ngram_ids
+from samebits.bits.seeded import Seeded
+from samebits.files.sparse import write_sparse_file
+from samebits.graphs.capture import CapturedStep
+from samebits.table.samples import PREFIX, REAL_WIDTH, sample_config, sample_requests
+from samebits.timing import on_the_wall
+
+SHARDS = 8  # each in a file of its own, and near the real table's 381 MiB
+CONFIG = sample_config(base=(2 << 30) // REAL_WIDTH // 16)
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    """The same rows twice: as the layer's shards, and as one mapping for numpy."""
+    folder, shape = tmp_path_factory.mktemp("table"), (CONFIG.rows // SHARDS, REAL_WIDTH)
+    with (folder / "whole").open("wb") as whole:
+        for number in range(SHARDS):
+            name, rows = f"{PREFIX}.shard_{number}.weight", Seeded(number).words(shape, torch.float8_e4m3fn)
+            scale = {f"{PREFIX}.weight_scale": torch.ones(1)} if number == 0 else {}
+            write_sparse_file(folder / f"{number}.safetensors", {name: rows} | scale)
+            whole.write(rows.view(torch.uint8).numpy().data)
+    layer = NGramEmbedding(CONFIG, Fp8Table(folder, PREFIX))
+    mapping = np.asarray(np.memmap(folder / "whole", np.uint8, "r", shape=(CONFIG.rows, REAL_WIDTH)))
+    on_every_page = torch.arange(0, CONFIG.rows, 4096 // REAL_WIDTH)
+    assert_same_bits(layer.table(on_every_page).view(torch.uint8), torch.from_numpy(mapping[on_every_page.numpy()]))
+    yield layer, mapping
+    for file in folder.iterdir():
+        file.unlink()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["replayed", "eager"])
+@pytest.mark.parametrize("tokens", [1, 32, 256, 8192])
+def test_hash_and_lookup(tables, tokens, mode, race):
+    layer, mapping = tables
+    batch = sample_requests(CONFIG, tokens, "cuda")
+    ids = ngram_ids(CONFIG, *batch)
+
+    @no_graph
+    def numpy_index(out):
+        out.copy_(torch.from_numpy(mapping[ids.cpu().numpy()]))
+
+    def with_numpy():
+        numpy_index(out := torch.empty((*ids.shape, REAL_WIDTH), dtype=torch.uint8, device="cuda"))
+        return out
+
+    steps = [lambda: layer.rows(*batch), with_numpy]
+    if mode == "replayed":
+        steps = [CapturedStep(step).replay for step in steps]
+
+    def on_new_tokens(step):
+        """Every call reads other rows, so that the processor's caches cannot serve them."""
+        once, turns = on_the_wall(step, "cuda"), itertools.count()
+
+        def measure():
+            times = []
+            for _ in range(3 if tokens > 1000 else 25):
+                batch[0].copy_(sample_requests(CONFIG, tokens, "cuda", (id(step), next(turns)))[0])
+                ids.copy_(ngram_ids(CONFIG, *batch))
+                times.append(once())
+            return float(np.median(times))
+
+        return measure
+
+    race(f"hash plus lookup of {tokens:,} tokens, {mode}", on_new_tokens(steps[0]), {"numpy": on_new_tokens(steps[1])})
+    assert_same_bits(steps[0]().view(torch.uint8), steps[1]())
