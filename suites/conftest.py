@@ -14,6 +14,10 @@ from samebits.suite_hooks import pytest_runtest_setup  # noqa: F401
 from samebits.timing import Measurement
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "spread(*key): may run beside other tests; those with one key stay together")
+
+
 @pytest.fixture(
     scope="session", params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
 )

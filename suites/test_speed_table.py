@@ -1,6 +1,6 @@
 """Hash plus lookup from a warm 2 GiB table, beside a numpy index into a mapping, which is given its ids ready-made."""
 
-import itertools
+import statistics
 
 import numpy as np
 import pytest
@@ -57,19 +57,21 @@ def test_hash_and_lookup(tables, tokens, mode, race):
     if mode == "replayed":
         steps = [CapturedStep(step).replay for step in steps]
 
+    # Every call reads other rows, so that the processor's caches cannot serve them.
+    calls, rounds = 3 if tokens > 1000 else 40, 9
+    supply = Seeded("tokens").integers(0, CONFIG.vocab_size - 1, (2 * calls * (rounds + 1), tokens)).cuda()
+    fresh = iter([(new, ngram_ids(CONFIG, new, *batch[1:])) for new in supply])
+
     def on_new_tokens(step):
-        """Every call reads other rows, so that the processor's caches cannot serve them."""
-        once, turns = on_the_wall(step, "cuda"), itertools.count()
+        once = on_the_wall(step, "cuda")
 
-        def measure():
-            times = []
-            for _ in range(3 if tokens > 1000 else 25):
-                batch[0].copy_(sample_requests(CONFIG, tokens, "cuda", (id(step), next(turns)))[0])
-                ids.copy_(ngram_ids(CONFIG, *batch))
-                times.append(once())
-            return float(np.median(times))
+        def one_call():
+            for buffer, values in zip((batch[0], ids), next(fresh), strict=True):
+                buffer.copy_(values)
+            return once()
 
-        return measure
+        return lambda: statistics.median(one_call() for _ in range(calls))
 
-    race(f"hash plus lookup of {tokens:,} tokens, {mode}", on_new_tokens(steps[0]), {"numpy": on_new_tokens(steps[1])})
+    ours, peer = map(on_new_tokens, steps)
+    race(f"hash plus lookup, {mode}, batch of {tokens:,}", ours, {"numpy": peer}, rounds)
     assert_same_bits(steps[0]().view(torch.uint8), steps[1]())

@@ -16,7 +16,12 @@ def cases():
             for device, marker in (("cpu", pytest.mark.cpu), ("cuda", pytest.mark.gpu)):
                 judge = Judge(subject, Job(name, str(file), device))
                 for check in judge.checks:
-                    yield pytest.param(judge, check, marks=marker, id=f"{device}-{file.stem}-{name}-{check.name}")
+                    yield pytest.param(
+                        judge,
+                        check,
+                        marks=[marker, pytest.mark.spread(file.stem, name)],
+                        id=f"{device}-{file.stem}-{name}-{check.name}",
+                    )
 
 
 @pytest.mark.parametrize(("judge", "check"), list(cases()))
@@ -27,4 +32,5 @@ def test_passes(judge, check, record):
         pytest.xfail(outcome.message)
     if outcome.status is Status.NOT_RUN:
         pytest.skip(outcome.message)
-    assert outcome.status is Status.PASS, outcome
+    if outcome.status is not Status.PASS:
+        pytest.fail(str(outcome), pytrace=False)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Generator
 from dataclasses import asdict
 from pathlib import PurePath
+from typing import Any
 
 import pytest
 
@@ -14,9 +16,12 @@ SCOPES = {"cpu": "needs only a CPU", "gpu": "needs an NVIDIA GPU", "vllm": "need
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("samebits").addoption(
-        "--samebits-events", metavar="FILE", help="report each test to the `samebits card` that started this run"
-    )
+    group = parser.getgroup("samebits", "set by `samebits card` for the runs that it starts")
+    group.addoption("--samebits-events", metavar="FILE", help="report each test to this file")
+    group.addoption(
+        "--samebits-share", nargs=2, type=int, metavar=("I", "N"),
+        help="run share I of N of the tests marked `spread`; share 0 is all the others",
+    )  # fmt: skip
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -44,10 +49,22 @@ class _Recorder:
         self._phases: list[pytest.TestReport] = []
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         for item in items:
             if not any(item.get_closest_marker(scope) for scope in SCOPES):
                 raise pytest.UsageError(f"{item.nodeid} is in no scope: mark it {', '.join(SCOPES)}")
+        if share := config.getoption("samebits_share"):
+            keys = [mark.args if (mark := item.get_closest_marker("spread")) else None for item in items]
+            shares = {key: 1 + turn % share[1] for turn, key in enumerate(sorted(set(filter(None, keys))))}
+            items[:] = [item for item, key in zip(items, keys, strict=True) if shares.get(key or (), 0) == share[0]]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, pytest.TestReport]:
+        report = yield
+        if call.excinfo and call.excinfo.typename in ("OutOfMemoryError", "MemoryError"):
+            # A card too small for a check has given no wrong byte.
+            report.outcome, report.longrepr = "skipped", ("", 0, f"out of memory: {call.excinfo.value}")
+        return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

@@ -12,7 +12,7 @@ Measurement = Callable[[], float]
 
 def on_the_wall(work: Callable[[], object], device: str, calls: int = 1) -> Measurement:
     """What a caller waits for, the host's share included."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait = torch.cuda.current_stream().synchronize if device == "cuda" else lambda: None
 
     def measure() -> float:
         wait()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import tempfile
 import time
 from enum import StrEnum
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_INSPECTIONS = 0.25
 _SECONDS_BETWEEN_UPDATES = 5
+_MOST_SHARES = 3
 
 
 class Scope(StrEnum):
@@ -93,6 +95,8 @@ def _require_valid_filter(keyword: str | None) -> None:
 def _run_suites(
     result: Result, writer: ReceiptWriter, guard: Guard, scopes: list[Scope], keyword: str | None, patience: float
 ) -> None:
+    import torch
+
     from samebits.cli.judging import process_facts
     from samebits.cli.suite_run import Lane, SuiteRun
     from samebits.report.speed import speed_summary
@@ -112,7 +116,18 @@ def _run_suites(
 
     with tempfile.TemporaryDirectory(prefix="samebits-") as scratch, progress_bar("checking") as show_progress:
         run = SuiteRun(result, Path(scratch), patience, on_tick)
-        lanes = {scope: Lane(["-m", f"{scope} and not benchmark", *filters], scope is Scope.gpu) for scope in scopes}
+        cores = len(os.sched_getaffinity(0))
+        shares = min(1 + cores // 8, _MOST_SHARES)
+        threads = min(torch.get_num_threads(), max(1, cores // (len(scopes) * (shares + 1))))
+        lanes = {
+            (scope, share): Lane(
+                ["-m", f"{scope} and not benchmark", "--samebits-share", str(share), str(shares), *filters],
+                scope is Scope.gpu, threads,
+            )
+            for scope in scopes
+            for share in range(shares + 1)
+        }  # fmt: skip
+        result.facts["workers"] = {"processes": len(lanes), "threads_each": threads}
         run.run(*lanes.values())
         # The benchmarks come last and alone, so that nothing competes with them.
         timings = Path(scratch, "benchmark.json")
@@ -122,8 +137,9 @@ def _run_suites(
             writer.write_benchmarks(json.loads(timings.read_bytes()))
 
     if keyword is None:
-        empty = [scope for scope, lane in lanes.items() if not lane.collected]
+        found = {scope for (scope, _), lane in lanes.items() if lane.collected}
+        empty = [scope for scope in scopes if scope not in found]
         result.gaps += [f"no check of scope {scope} was found (-m and --no-vllm narrow the scope)" for scope in empty]
-    result.outcomes.sort(key=lambda outcome: outcome.group)
+    result.outcomes.sort(key=lambda outcome: (outcome.group, outcome.name))
     result.facts |= process_facts([lane.process for lane in run.lanes if lane.process])
     result.facts["speed"] = speed_summary(result.outcomes)

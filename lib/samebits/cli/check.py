@@ -9,7 +9,7 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import progress_bar, say
-from samebits.verdict import verdict_of
+from samebits.verdict import Outcome, verdict_of
 
 
 def check(
@@ -20,7 +20,10 @@ def check(
     case: Annotated[
         str | None, typer.Option(help="Run only this check or case, as a failure names it. The run cannot pass.")
     ] = None,
-    timeout: options.Timeout = 120,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", min=0.1, help="How long one case may take. [default: 120; on a GPU, 600]"),
+    ] = None,
 ) -> None:
     """Judge every module-level Subject of a Python file, each in a process of its own."""
     from samebits.cli.judging import judging, process_facts
@@ -37,18 +40,24 @@ def check(
         subjects = result.facts["subjects"] = {}
         result.facts |= {"seed": seed, "machine": describe_machine(choice.device), "source": source_digests()}
 
+        finished: list[Outcome] = []
+        # On a GPU, a first call may wait minutes for the driver to compile a library's PTX.
+        patience = timeout or (120 if choice.device == "cpu" else 600)
+
         def on_progress(current: Judgement, waiting: int) -> None:
+            result.outcomes = finished + current.outcomes  # an interrupt keeps what is known
             show_progress(
                 len(subjects) + len(current.outcomes) / (len(current.planned) + 1), len(subjects) + 1 + waiting
             )
 
         processes: list[dict[str, Any]] = []
         jobs = [Job(name or "", file, choice.device, seed, case)] if choice.device else []
-        for judgement in judge_apart(jobs, timeout, on_progress=on_progress):
+        for judgement in judge_apart(jobs, patience, on_progress=on_progress):
             verdict = verdict_of(judgement.outcomes, whole_scope_ran=not result.gaps)
             statuses = {outcome.name: outcome.status for outcome in judgement.outcomes}
             subjects[judgement.job.name] = {"verdict": verdict, "checks": statuses, "source": judgement.source}
-            result.outcomes += judgement.outcomes
+            finished += judgement.outcomes
+            result.outcomes = finished[:]
             processes += filter(None, [judgement.process])
             if not judgement.outcomes:
                 result.gaps.append(f"{judgement.job.name} has no such case")

@@ -24,6 +24,7 @@ class Lane:
 
     arguments: Sequence[str]
     on_gpu: bool
+    threads: int | None = None  # by default, torch chooses
     collected: list[str] = field(default_factory=list)
     reported: set[str] = field(default_factory=set)
     running: str | None = None
@@ -59,6 +60,8 @@ class SuiteRun:
         environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HYPOTHESIS_STORAGE_DIRECTORY": str(self.scratch)}
         environment.pop("PYTHONOPTIMIZE", None)  # it would strip assertions
         environment.pop("TRITON_INTERPRET", None)  # the kernels must run on the card
+        if lane.threads:
+            environment["OMP_NUM_THREADS"] = str(lane.threads)
         own_folder = self.scratch / f"lane-{[id(other) for other in self.lanes].index(id(lane))}"
         arguments = [
             "-m", "pytest", "-c", os.devnull, f"--rootdir={self.suites}", f"--confcutdir={self.suites}",

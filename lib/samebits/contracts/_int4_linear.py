@@ -165,5 +165,9 @@ class _Layer(Scenario):
         y, expected = next(iter(actual.values())).cpu().float(), case.expected.float()
         dense_rows = self.gemm.kind is Kind.SUMS and (case.inputs[0] != 0).sum(dim=1).max() > 8
         if dense_rows and y.shape == expected.shape and 0 < (y - expected).abs().max() <= expected.abs().max() / 16:
-            return 'the errors are small: if the kernel rounds its partial sums on purpose, state accumulate="bf16"'
+            advice = 'the errors are small: if the kernel rounds its partial sums on purpose, state accumulate="bf16"'
+            setting = f"allow_{SHORT_NAME[self.gemm.dtype]}_reduced_precision_reduction"
+            if next(iter(actual.values())).is_cuda and getattr(torch.backends.cuda.matmul, setting, False):
+                advice += f". cuBLAS does so at some sizes, unless you set torch.backends.cuda.matmul.{setting} = False"
+            return advice
         return ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,50 +60,53 @@ class NGramEmbedding(nn.Module):
         if ids.is_cuda and ids.numel():
             if torch.cuda.is_current_stream_capturing():
                 return self._captured_lookup(ids)
-            self._reserve(ids.numel())
+            self._reserve(ids.numel(), ids.device)
         try:
             return self.table(ids)
         except IdOutOfRange:
             raise InputError(explain_bad_values(self.config, tokens, starts, context)) from None
 
-    def _reserve(self, count: int) -> None:
+    def _reserve(self, count: int, device: torch.device) -> None:
         """Pinned memory cannot be allocated during capture, so the eager call that warms up does it."""
         if self._staging is None or len(self._staging[0]) < count:
+            from samebits.table.transfer_kernels import upload
+
             room = 1 << (count - 1).bit_length()
-            with torch.inference_mode(False), torch.device("cpu"):
-                ids = torch.empty(room, dtype=torch.int64, pin_memory=True)
-                self._staging = ids, torch.empty((room, self.table.row_bytes), dtype=torch.uint8, pin_memory=True)
+            offsets = torch.zeros(room, dtype=torch.int64, device="cpu", pin_memory=True)
+            rows = torch.empty((room, self.table.row_bytes), dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._staging = offsets, rows
+            upload(rows[:count], device)  # loads the kernel
 
     def _captured_lookup(self, ids: torch.Tensor) -> torch.Tensor:
-        """Both copies are nodes of the graph, which leaves the break nothing to do but wait and gather."""
+        """Both transfers are in the graph, which leaves the break nothing to do but wait and gather."""
+        from samebits.table.transfer_kernels import upload
+
         if self._staging is None or len(self._staging[0]) < ids.numel():
             raise RuntimeError(f"call the layer eagerly with {len(ids)} tokens or more before capturing it")
-        host_ids, host_rows = (buffer[: ids.numel()] for buffer in self._staging)
-        host_ids.copy_(ids.view(-1), non_blocking=True)
-        step = _HostStep(self.table, host_ids, host_rows)
+        offsets, rows = (buffer[: ids.numel()] for buffer in self._staging)
+        self.table.locate_on_card(ids, offsets)
+        step = _HostStep(self.table, offsets, rows, ids.device)
         self._in_a_break(step)
         step.captured = True
-        rows = host_rows.to(ids.device, non_blocking=True)
-        return rows.view(self.table.dtype).view(*ids.shape, self.table.width)
+        return upload(rows, ids.device).view(self.table.dtype).view(*ids.shape, self.table.width)
 
 
 class _HostStep:
     """One captured call's break. The graph holds it, and it holds the buffers that the graph uses."""
 
-    def __init__(self, table: Fp8Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
-        self._table, self._ids, self._rows = table, ids.numpy(), rows.numpy()
+    def __init__(self, table: Fp8Table, offsets: torch.Tensor, rows: torch.Tensor, card: torch.device) -> None:
+        self._gather = partial(table.gather, offsets.numpy(), rows.numpy(), card)
         self.captured = False
 
     def run(self) -> None:
         if self.captured:
-            # The wait also shows that the last replay's copy has left the rows' buffer.
-            self._table.read_into(self._ids, self._rows, wait_for_ids=torch.accelerator.current_stream().synchronize)
+            self._gather()  # its wait also shows that the last replay has finished reading the rows
         elif torch.cuda.is_current_stream_capturing():
             raise RuntimeError("the lookup needs an eager break: capture it with the engine that `eager_break` is from")
-        # Otherwise this is the capture's own pass. The segment before has not run, so there are no ids yet.
+        # Otherwise this is the capture's own pass. The segment before has not run, so there are no offsets yet.
 
 
-@torch.library.custom_op("samebits::ngram_embedding", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("samebits::ngram_embedding", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _embed(
     tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor, layer: int, width: int, dtype: torch.dtype
 ) -> torch.Tensor:

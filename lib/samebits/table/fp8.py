@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +16,9 @@ from samebits.table.layout import find_layout
 from samebits.table.mapped import MappedFile
 
 OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_FILES_ALWAYS_CHECKED = 16  # with more, finding the files that a call reads is cheaper than checking them all
+_FILES_ALWAYS_CHECKED = 16
 _ROWS_WORTH_THREADS = 256
-_ROWS_PER_TRANSFER = 1 << 15
+_NOWHERE = 1 << 62  # the offset of an id that is out of range; the gather refuses it
 
 
 class Fp8Table:
@@ -47,68 +46,74 @@ class Fp8Table:
             dtype: torch.tensor(self.scale, dtype=torch.float32).to(dtype).item() for dtype in OUTPUT_DTYPES
         }
 
-        self._file_of_shard = [files[shard.path] for shard in layout.shards]
-        self._files = list(dict.fromkeys(self._file_of_shard + self._scale_files))
-        addresses = np.array([files[shard.path].bytes.ctypes.data + shard.offset for shard in layout.shards])
+        shards = [shard for shard in layout.shards if shard.nbytes]
+        addresses = np.array([files[shard.path].bytes.ctypes.data + shard.offset for shard in shards])
         # One view spans all the mappings, and has a row starting at every byte. Only rows of shards are ever read,
         # so the gaps do no harm, and a lookup is a single gather however many files it touches.
-        base, span = int(addresses.min()), int(np.ptp(addresses)) + layout.shards[0].nbytes
-        memory = torch.frombuffer((ctypes.c_char * span).from_address(base), dtype=torch.uint8)
-        self._view = memory.as_strided((span - self.row_bytes + 1, self.row_bytes), (1, 1))
-        self._numpy_view = self._view.numpy()
-        self._shift_of_shard = addresses - base - np.arange(len(addresses)) * layout.shards[0].nbytes
+        base, span = int(addresses.min()), int(np.ptp(addresses)) + shards[0].nbytes
+        memory, starts = (ctypes.c_char * span).from_address(base), span - self.row_bytes + 1
+        self._view = torch.frombuffer(memory, dtype=torch.uint8).as_strided((starts, self.row_bytes), (1, 1))
+        self._row_type = np.dtype((np.void, self.row_bytes))
+        self._numpy_view = np.ndarray((starts,), self._row_type, memoryview(memory), strides=(1,))
+        self._shift_of_shard = addresses - base - np.arange(len(shards)) * shards[0].nbytes
+        self._shifts_on_cards: dict[torch.device, torch.Tensor] = {}
+
+        used = {*self._scale_files, *(files[shard.path] for shard in layout.shards)}
+        self._files = sorted(used, key=lambda file: file.bytes.ctypes.data)
+        self._file_offsets = np.array([file.bytes.ctypes.data - base for file in self._files])
 
     def __call__(self, ids: torch.Tensor) -> torch.Tensor:
         """ids of any shape -> [*ids.shape, width] in the table's dtype."""
         if not isinstance(ids, torch.Tensor) or ids.dtype not in (torch.int64, torch.int32):
             raise InputError(f"ids must be an int64 or int32 tensor, not {getattr(ids, 'dtype', type(ids).__name__)}")
-        if ids.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "a lookup needs the host, so it cannot be captured: use NGramEmbedding, or an eager break"
-            )
-        wanted = ids.cpu().long().numpy().reshape(-1)
-        staged = torch.empty((len(wanted), self.row_bytes), dtype=torch.uint8, device="cpu", pin_memory=ids.is_cuda)
-        rows = torch.empty_like(staged, device=ids.device, pin_memory=False) if ids.is_cuda else staged
-        self.read_into(wanted, staged.numpy(), lambda part: rows[part].copy_(staged[part], non_blocking=True))
-        return rows.view(self.dtype).view(*ids.shape, self.width)
-
-    def read_into(
-        self,
-        ids: np.ndarray,
-        out: np.ndarray,
-        on_ready: Callable[[slice], object] | None = None,
-        wait_for_ids: Callable[[], None] | None = None,
-    ) -> None:
-        """The host's share of a lookup: int64 ids [n] -> uint8 out [n, row_bytes].
-
-        `on_ready` is told of each finished part, so that its transfer overlaps the next part's gather.
-        `wait_for_ids` is called before the ids are read, after the work that does not need them.
-        """
-        check_all = len(self._files) <= _FILES_ALWAYS_CHECKED
-        for file in self._files if check_all else self._scale_files:
-            file.require_unchanged()
-        if wait_for_ids:
-            wait_for_ids()
-        for start in range(0, len(ids), _ROWS_PER_TRANSFER):
-            part = slice(start, start + _ROWS_PER_TRANSFER)
-            some = ids[part]
-            if np.maximum.reduce(some.view(np.uint64)) >= self.rows:  # a negative id reads as a huge one
-                place = int(np.flatnonzero((ids < 0) | (ids >= self.rows))[0])
-                raise IdOutOfRange(
-                    f"id {ids[place]}, at place {place}, is out of range: the table has {self.rows:,} rows"
-                )
-            shards = some // self._rows_per_shard
-            if not check_all:
-                for file in {self._file_of_shard[shard] for shard in np.flatnonzero(np.bincount(shards)).tolist()}:
-                    file.require_unchanged()
-            offsets = some * self.row_bytes
-            offsets += self._shift_of_shard[shards]
-            if len(some) < _ROWS_WORTH_THREADS:
-                out[part] = self._numpy_view[offsets]
+        on_card = ids.is_cuda and ids.numel() > 0
+        if on_card and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a lookup needs the host, so it cannot be captured: use NGramEmbedding, or a break")
+        rows = torch.empty((ids.numel(), self.row_bytes), dtype=torch.uint8, device="cpu", pin_memory=on_card)
+        try:
+            if on_card:
+                offsets = torch.empty(ids.numel(), dtype=torch.int64, device="cpu", pin_memory=True)
+                self.locate_on_card(ids, offsets)
+                self.gather(offsets.numpy(), rows.numpy(), ids.device)
             else:
-                torch.index_select(self._view, 0, torch.from_numpy(offsets), out=torch.from_numpy(out[part]))
-            if on_ready:
-                on_ready(part)
+                self.gather(self._locate(ids.cpu().long().numpy().reshape(-1)), rows.numpy())
+        except IdOutOfRange:
+            wrong = int(ids[(ids < 0) | (ids.long() >= self.rows)][0])
+            raise IdOutOfRange(f"id {wrong} is out of range: the table has {self.rows:,} rows") from None
+        return rows.to(ids.device, non_blocking=True).view(self.dtype).view(*ids.shape, self.width)
+
+    def _locate(self, ids: np.ndarray) -> np.ndarray:
+        offsets = ids * self.row_bytes + self._shift_of_shard.take(ids // self._rows_per_shard, mode="clip")
+        offsets[ids.view(np.uint64) >= self.rows] = _NOWHERE  # a negative id reads as a huge one
+        return offsets
+
+    def locate_on_card(self, ids: torch.Tensor, offsets: torch.Tensor) -> None:
+        """The first half of a lookup, which a graph can hold: fills the pinned `offsets` for `gather`."""
+        from samebits.table.transfer_kernels import locate
+
+        if (shifts := self._shifts_on_cards.get(ids.device)) is None:
+            shifts = self._shifts_on_cards.setdefault(ids.device, torch.from_numpy(self._shift_of_shard).to(ids.device))
+        locate(ids, shifts, offsets, (self.rows, self._rows_per_shard, self.row_bytes), _NOWHERE)
+
+    def gather(self, offsets: np.ndarray, out: np.ndarray, card: torch.device | None = None) -> None:
+        """The host's half: offsets [n] -> uint8 out [n, row_bytes]. If a `card` writes the offsets, it waits for it."""
+        check_all = len(self._files) <= max(_FILES_ALWAYS_CHECKED, len(offsets))
+        try:
+            for file in self._files if check_all else self._scale_files:  # while the card is still at work
+                file.require_unchanged()
+        finally:
+            if card is not None:
+                torch.accelerator.current_stream(card.index).synchronize()
+        if not check_all:
+            for number in set(self._file_offsets.searchsorted(offsets, side="right").tolist()):
+                self._files[number - 1].require_unchanged()
+        try:
+            if len(offsets) < _ROWS_WORTH_THREADS:
+                out.view(self._row_type)[:, 0] = self._numpy_view[offsets]
+            else:
+                torch.index_select(self._view, 0, torch.from_numpy(offsets), out=torch.from_numpy(out))
+        except IndexError:
+            raise IdOutOfRange("an id is out of range, as the hash makes it for bad tokens or boundaries") from None
 
     def dequantize(self, rows: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """Casts the rows and the scale to `dtype`, then multiplies."""
