@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from samebits.checks.controls import controls, is_caught
 from samebits.checks.isolation import judge_apart
+from samebits.checks.shipped import controls, is_caught
 
 CASES = [
     pytest.param(device, control, marks=marker, id=f"{device}-{control.topic}-{control.name}")

@@ -1,30 +1,22 @@
 """Correct code passes every check: samebits' own paths, torch's kernels, and code that a naive check would accuse."""
 
-import runpy
-
 import pytest
 
-from samebits import Subject, paths
-from samebits.checks.judge import Job, Judge
+from samebits.checks.shipped import sound_subjects
 from samebits.verdict import Status
 
-
-def cases():
-    for file in sorted((paths.FIXTURES / "subjects").glob("*.py")):
-        subjects = {name: value for name, value in runpy.run_path(str(file)).items() if isinstance(value, Subject)}
-        for name, subject in subjects.items():
-            for device, marker in (("cpu", pytest.mark.cpu), ("cuda", pytest.mark.gpu)):
-                judge = Judge(subject, Job(name, str(file), device))
-                for check in judge.checks:
-                    yield pytest.param(
-                        judge,
-                        check,
-                        marks=[marker, pytest.mark.spread(file.stem, name)],
-                        id=f"{device}-{file.stem}-{name}-{check.name}",
-                    )
+CASES = [
+    pytest.param(
+        judge, check, id=f"{device}-{topic}-{judge.job.name}-{check.name}",
+        marks=[marker, pytest.mark.spread(topic, judge.job.name)],
+    )
+    for device, marker in (("cpu", pytest.mark.cpu), ("cuda", pytest.mark.gpu))
+    for topic, judge in sound_subjects(device)
+    for check in judge.checks
+]  # fmt: skip
 
 
-@pytest.mark.parametrize(("judge", "check"), list(cases()))
+@pytest.mark.parametrize(("judge", "check"), CASES)
 def test_passes(judge, check, record):
     outcome = judge.outcome_of(check)
     record(**outcome.facts)

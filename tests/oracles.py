@@ -1,4 +1,8 @@
-"""The arithmetic written again in numpy and ml_dtypes, sharing nothing with the library."""
+"""Expected values from numpy, ml_dtypes and transformers, sharing nothing with the library."""
+
+import hashlib
+from types import SimpleNamespace
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -34,3 +38,29 @@ def pack(weight, group_size):
         codes[:, column // 2] += (code + 8).astype(np.uint8) * (16 if column % 2 else 1)
         dense[:, column] = (code.astype(np.float32) * scale).astype(stored_as)
     return torch.from_numpy(codes), to_torch(scales, weight.dtype), to_torch(dense, weight.dtype)
+
+
+def ngram_ids(config, tokens, starts, context):
+    """From transformers' own layer, one request at a time, with its table replaced by the identity."""
+    from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextNGramEmbedding
+
+    class Ids(torch.nn.Module):
+        weight = torch.empty(0)
+
+        def forward(self, ids):
+            return ids[..., None]
+
+    with mock.patch("torch.nn.Embedding", lambda rows, width: SimpleNamespace(rows=rows)):  # the real one takes GiBs
+        layer = Qwen4ExpTextNGramEmbedding(config, config.heads, 0, config.layer)
+    assert layer.ngram_embedding.rows == config.rows
+    layer.ngram_embedding = Ids()
+    requests = zip(context, tokens.tensor_split(starts[1:-1]), strict=True)
+    return torch.cat([layer(torch.cat([before, own])[None], None)[0, len(before) :] for before, own in requests])
+
+
+def digest(*tensors):
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        hashed.update(f"{str(tensor.dtype)[6:]}{list(tensor.shape)}".encode())
+        hashed.update(tensor.view(torch.uint8).numpy().tobytes())
+    return hashed.hexdigest()

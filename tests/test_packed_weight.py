@@ -1,4 +1,3 @@
-import hashlib
 import subprocess
 import sys
 
@@ -14,14 +13,6 @@ from samebits.packed.samples import awkward_weight, every_scale_and_code
 from samebits.packed.weight import WEIGHT_DTYPES
 
 
-def digest_by_the_book(*tensors):
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(f"{str(tensor.dtype)[6:]}{list(tensor.shape)}".encode())
-        digest.update(tensor.view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()
-
-
 def test_a_row_worked_out_on_paper():
     packed = pack(torch.tensor([[7.0, -7.0, 0.5, 1.5, 0.0, 0.0, 0.0, 0.0, -3.5]]), group_size=4)
     assert packed.scales.tolist() == [[1.0, 0.0, 0.5]]
@@ -35,10 +26,10 @@ def test_the_frozen_digests_are_those_of_an_independent_implementation(dtype):
     frozen = read_frozen()
     for columns, group_size in [(512, 32), (512, 128), (301, 32), (50, 7)]:
         expected = oracles.pack(awkward_weight(96, columns, group_size, dtype), group_size)
-        assert frozen[f"pack {dtype} [96, {columns}] group {group_size}"] == digest_by_the_book(*expected)
+        assert frozen[f"pack {dtype} [96, {columns}] group {group_size}"] == oracles.digest(*expected)
     scales = oracles.to_numpy(every_scale_and_code(dtype).scales)
     dense = (np.tile(np.arange(-8, 8, dtype=np.float32), 2) * scales.astype(np.float32)).astype(scales.dtype)
-    assert frozen[f"dequantize {dtype}"] == digest_by_the_book(oracles.to_torch(dense, dtype))
+    assert frozen[f"dequantize {dtype}"] == oracles.digest(oracles.to_torch(dense, dtype))
 
 
 def test_a_missing_frozen_digest_fails():

@@ -1,13 +1,18 @@
-"""The planted faults: subjects that must fail, to show that the checks can."""
+"""The subjects in fixtures/: planted faults that must fail, and sound ones that must pass."""
 
 from __future__ import annotations
 
+import runpy
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 from samebits import paths
 from samebits.checks.catalogue import CHECKS
-from samebits.checks.judge import Job
+from samebits.checks.judge import Job, Judge
+from samebits.checks.subject import Subject
 from samebits.verdict import Outcome, Status
 
 FAULTS = paths.FIXTURES / "faults"
@@ -23,6 +28,10 @@ class Control:
     def needs_gpu(self) -> bool:
         return next(check.needs_gpu for check in CHECKS if check.name == self.check)
 
+    @property
+    def subject(self) -> Subject:
+        return _subjects_of(FAULTS / f"{self.topic}.py")[self.name]
+
     def job(self, device: str, seed: int = 0) -> Job:
         return Job(self.name, str(FAULTS / f"{self.topic}.py"), device, seed, case=self.check)
 
@@ -35,3 +44,15 @@ def controls() -> list[Control]:
 def is_caught(outcome: Outcome) -> bool:
     """By wrong bytes. A fault that merely crashes or raises shows nothing about the check."""
     return outcome.status is Status.FAIL and outcome.facts.get("fault", False)
+
+
+def sound_subjects(device: str, seed: int = 0) -> Iterator[tuple[str, Judge]]:
+    """Each with the name of its file."""
+    for file in sorted((paths.FIXTURES / "subjects").glob("*.py")):
+        for name, subject in _subjects_of(file).items():
+            yield file.stem, Judge(subject, Job(name, str(file), device, seed))
+
+
+@cache
+def _subjects_of(file: Path) -> dict[str, Subject]:
+    return {name: value for name, value in runpy.run_path(str(file)).items() if isinstance(value, Subject)}
