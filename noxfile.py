@@ -48,6 +48,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def seeds(session: nox.Session) -> None:
+    """Every planted fault and every sound subject, under 20 seeds."""
+    install(session)
+    session.run("python", "benchmarks/seeds.py", *session.posargs, env=with_library())
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """ruff on everything, mypy on lib/, and the import layers."""
     install(session, "lint")

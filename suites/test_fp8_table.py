@@ -51,7 +51,7 @@ def test_frozen_ids_of_a_real_size_config(device, frozen):
 def test_a_table_of_the_real_geometry(device, tmp_path, record):
     sample = SampleTable(REAL_ROWS, REAL_WIDTH, REAL_SHARDS, files=REAL_SHARDS, sparse=True)
     sample.write(tmp_path)
-    ids = sample.edge_rows()
+    ids = sample.edge_rows
     ids = torch.cat([ids, ids.flip(0)]).to(device)
     before, started = private_bytes(), time.perf_counter()
     table = Fp8Table(tmp_path, PREFIX, rows=REAL_ROWS)

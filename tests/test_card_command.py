@@ -41,7 +41,7 @@ def run_suite(tmp_path, source, patience=120):
         ("def test_a(): os._exit(0)", "fail", "exited early"),
         ("import absent_module", "fail", "absent_module"),
         ("pytestmark = []\ndef test_a(): assert 1", "fail", "in no scope"),
-        ("", "incomplete", "0 passed"),
+        ("", "incomplete", "0 checks passed"),
     ],
     ids=["skip", "known", "stale", "teardown", "segfault", "exit", "import", "unmarked", "empty"],
 )
@@ -108,7 +108,7 @@ def test_the_users_pytest_settings_cannot_hide_a_wrong_byte(tmp_path, checkout):
 def test_a_filtered_run_is_incomplete(checkout):
     run = checkout("-k", "test_frozen_packing[cpu-50-7-float16]")
     run.assert_verdict("incomplete")
-    assert "1 passed" in run.output
+    assert "1 check passed" in run.output
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_incomplete(tmp_path):

@@ -54,8 +54,8 @@ def test_distance_crosses_zero_and_is_absent_for_nan():
         (np.s_[:, 0], "only the first column"),
         (np.s_[:, 1::2], "only every second column, from 1 to 39"),
         (np.s_[::16], "only every 16th row, from 0 to 32"),
-        (np.s_[:, 32:], "only the last 8 columns"),
-        (np.s_[4:8], "only rows 4 to 7"),
+        (np.s_[:, 32:], "only within the last 8 columns"),
+        (np.s_[4:8], "only within rows 4 to 7"),
         (np.s_[[3, 9]], "only rows 3 and 9"),
     ],
 )

@@ -30,7 +30,7 @@ def test_a_sharded_folder_equals_one_file(tmp_path):
         save_file({name: TENSORS[name]}, tmp_path / f"modèle sharded/{number}.safetensors")
     run = samebits(tmp_path, "diff", "whole.safetensors", "modèle sharded")
     run.assert_verdict("pass")
-    assert "4 passed" in run.output
+    assert "4 checks passed" in run.output
 
 
 def test_changed_and_missing_tensors_fail(tmp_path):

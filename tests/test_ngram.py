@@ -100,7 +100,8 @@ for order in (2, 3, 5):
     tokens, starts, context = sample_requests(config, 70, "cpu")
     tokens = torch.cat([tokens, torch.tensor([-9, 5])])
     tokens[11] = config.vocab_size
-    assert_same_bits(hash_kernel.ngram_ids(config, tokens, starts, context), reference_ids(config, tokens, starts, context))
+    expected = reference_ids(config, tokens, starts, context)
+    assert_same_bits(hash_kernel.ngram_ids(config, tokens, starts, context), expected)
     assert (hash_kernel.ngram_ids(config, tokens[12:], torch.tensor([0, 9, 8, 58]), context) == -1).any()
 
 offsets = torch.empty(4, dtype=torch.int64)

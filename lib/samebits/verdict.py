@@ -84,7 +84,7 @@ class Result:
     def headline(self) -> str:
         counts = Counter(outcome.status for outcome in self.outcomes)
         labels = {Status.FAIL: "failed", Status.KNOWN_FAILURE: "known to fail", Status.NOT_RUN: "not run"}
-        tally = [f"{counts[Status.PASS]} passed"]
+        tally = [f"{counts[Status.PASS]} check{'s' * (counts[Status.PASS] != 1)} passed"]
         tally += [f"{counts[status]} {label}" for status, label in labels.items() if counts[status]]
         return f"{self.verdict}: {', '.join(tally)} (scope: {self.scope})"
 

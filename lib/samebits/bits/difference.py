@@ -18,7 +18,8 @@ class Sample:
 
     def __str__(self) -> str:
         ulps = self.actual.ulps_from(self.expected)
-        distance = "" if ulps is None else f", {ulps:,} ULP apart"
+        unit = " ULP" if self.actual.dtype.is_floating_point else ""
+        distance = "" if ulps is None else f", {ulps:,}{unit} apart"
         return f"{list(self.index)}: actual {self.actual}, expected {self.expected}{distance}"
 
 

@@ -47,12 +47,12 @@ class AxisPattern:
                 where = f"{noun}s {low} and {high}"
             else:
                 where = f"every {_ordinal(step)} {noun}, from {low} to {high}"
-        elif high - low + 1 > count or (low, high) == (0, last):
+        elif high - low + 1 > count or high - low >= self._size * 3 // 4 or (low, high) == (0, last):
             return None
         elif high == last:
-            where = f"the last {high - low + 1} {noun}s"
+            where = f"within the last {high - low + 1} {noun}s"
         else:
-            where = f"the first {high + 1} {noun}s" if low == 0 else f"{noun}s {low} to {high}"
+            where = f"within the first {high + 1} {noun}s" if low == 0 else f"within {noun}s {low} to {high}"
         return f"only {where}{self._suffix}"
 
 

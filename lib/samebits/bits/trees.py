@@ -17,7 +17,9 @@ def named_tensors(result: Any, root: str = "output") -> dict[str, torch.Tensor]:
         if isinstance(leaf, str | bytes):
             leaf = np.array(bytearray(leaf.encode() if isinstance(leaf, str) else leaf), np.uint8)
         if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
-            leaf = torch.as_tensor(np.asarray(leaf))
+            leaf = torch.as_tensor(
+                np.require(np.asarray(leaf), requirements=["C", "W"])
+            )  # torch takes no negative strides
         if isinstance(leaf, torch.Tensor):
             found[path] = leaf
         elif leaf is not None:

@@ -10,7 +10,7 @@ from samebits.bits.seeded import Seeded
 from samebits.checks.rig import Probes, Rig
 from samebits.checks.rows import Rows, find_rows
 from samebits.checks.scenario import THRESHOLD_ROWS, Inputs
-from samebits.checks.values import Fault, Snapshot
+from samebits.checks.values import CannotTest, Snapshot
 
 # Where the order of summation moves one rounding in thousands, only many outputs show it.
 _OUTPUTS_WANTED = 1 << 19
@@ -25,8 +25,9 @@ def batch_invariant(rig: Rig) -> Probes:
     def pools() -> tuple[Rows, int, list[tuple[Inputs, Snapshot, bool]]]:
         """Many rows, and what each of them gives alone."""
         layout = find_rows(rig)
-        if shared := [path for path, axis in layout.outputs.items() if axis is None]:
-            raise Fault(f"{shared[0]} does not grow with the rows, so no row has an answer of its own")
+        layout = Rows(layout.inputs, {path: axis for path, axis in layout.outputs.items() if axis})
+        if not layout.outputs:
+            raise CannotTest("no output grows with the rows, so no row has an answer of its own")
         per_row = sum(tensor.numel() for tensor in rig.run(scenario.draw(1).inputs).values())
         wanted = _POOL_ROWS[0] if scenario.order_shows else _OUTPUTS_WANTED // max(1, per_row)
         size = min(max(wanted, _POOL_ROWS[0]), _POOL_ROWS[1], scenario.max_rows)
@@ -43,7 +44,8 @@ def batch_invariant(rig: Rig) -> Probes:
         order = Seeded("batches", rows).permutation(-(-size // rows) * rows) % size
         for inputs, alone, made_up in found:
             for batch in order.split(rows)[:_BATCHES_PER_SIZE]:
-                actual = rig.run(layout.of_inputs(inputs, batch))
+                outputs = rig.run(layout.of_inputs(inputs, batch))
+                actual = {path: outputs[path] for path in layout.outputs}
                 complaint = f"rows give other bytes in a batch of {rows} than each does alone"
                 rig.require_same(actual, layout.of_outputs(alone, batch), complaint, made_up)
 

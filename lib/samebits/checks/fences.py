@@ -81,10 +81,8 @@ class Fences:
             sides["past the end"] = entry.backing[_FENCE_BYTES + entry.nbytes :]
             for side, fence in sides.items():
                 if len(changed := (fence != self.fill).nonzero()):
-                    raise Fault(
-                        f"it wrote {len(changed):,} bytes {side} of {entry.role}, {dtype_name(tensor.dtype)} "
-                        f"{list(tensor.shape)}: from byte {int(changed[0])} to byte {int(changed[-1])} outside it"
-                    )
+                    what = f"{entry.role}, {dtype_name(tensor.dtype)} {list(tensor.shape)}"
+                    raise Fault(f"it changed {len(changed):,} bytes, up to {int(changed[-1]) + 1:,} {side} of {what}")
 
 
 class FencedAllocations(Interception):

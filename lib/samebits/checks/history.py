@@ -34,11 +34,14 @@ def history_independent(rig: Rig) -> Probes:
 
     def reused(rows: int) -> None:
         old, new = drawn(rows), drawn(rows, "other")
-        elsewhere, buffers = rig.put(new), rig.put(old)
-        expected = snapshot(rig.call(elsewhere))
-        rig.call(buffers)
-        rewritten = overwrite(buffers, elsewhere)
-        rig.require_same(snapshot(rig.call(rewritten)), expected, "it missed new values written into its old input")
+        # Halving also changes the inputs that are the same in every draw, such as a weight.
+        halved = map_tensors(lambda tensor: tensor / 2 if is_arithmetic(tensor) else tensor, new)
+        for values in [new, halved] if rig.subject.contract is None and rig.accepts(halved) else [new]:
+            elsewhere, buffers = rig.put(values), rig.put(old)
+            expected = snapshot(rig.call(elsewhere))
+            rig.call(buffers)
+            actual = snapshot(rig.call(overwrite(buffers, elsewhere)))
+            rig.require_same(actual, expected, "it missed new values written into its old input")
 
     @cache
     def builds_alike() -> bool:
@@ -55,12 +58,16 @@ def history_independent(rig: Rig) -> Probes:
         first_call(drawn(rows), drawn(other_rows, "other"), f"a first call with {other_rows} rows")
 
     def beside_a_sibling() -> None:
-        before = rig.run(drawn(3))
-        sibling = scenario.sibling()
-        rig.run(sibling.draw(min(3, scenario.max_rows), "other").inputs, sibling.build(rig.device, rig.place))
+        ours = scenario.draw(min(3, scenario.max_rows))
+        before = rig.run(ours.inputs)
+        for sibling in scenario.siblings():
+            case = sibling.draw(min(3, scenario.max_rows), "other")
+            actual = rig.run(case.inputs, sibling.build(rig.device, rig.place))
+            if case.expected is not None and not rig.difference(before, named_tensors(ours.expected)):
+                rig.require_right(actual, case, "a second instance of the same shapes gives a wrong answer")
         rig.require_same(rig.run(drawn(3)), before, "its answer changed after a second instance was built and called")
 
-    for rows, other in _PAIRS:
+    for rows, other in [*_PAIRS, *[(2, scenario.max_rows)] * rig.is_first]:
         yield f"rows={rows}-after-{other}", partial(between, rows, other)
     for rows in scenario.within((1, 3, 16, 64)):
         yield f"rows={rows}-reused-buffer", partial(reused, rows)
@@ -96,6 +103,13 @@ def _near_twin(inputs: Inputs) -> Inputs | None:
     return map_tensors(exchanged, inputs) if any(map(is_arithmetic, tensors_in(inputs))) else None
 
 
+def _with_zeros(tensor: torch.Tensor) -> torch.Tensor:
+    """Zeros are what in-place guards, such as a clamp before a division, act on."""
+    if not is_arithmetic(tensor):
+        return tensor
+    return tensor.masked_fill(torch.arange(tensor.numel()).view(tensor.shape) % 4 == 0, 0)
+
+
 def inputs_unchanged(rig: Rig) -> Probes:
     built_from: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -107,12 +121,15 @@ def inputs_unchanged(rig: Rig) -> Probes:
 
     def watched(inputs: Inputs, placed: Inputs) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
         for number, (after, before) in enumerate(zip(tensors_in(placed), tensors_in(inputs), strict=True)):
-            yield f"input tensor {number}", after, before
+            yield rig.scenario.name_of_input(number), after, before
         for number, (after, before) in enumerate(built_from):
             yield f"tensor {number} of those that it was built from", after, before
 
     def probe(rows: int) -> None:
-        for inputs, _ in rig.variants(rows):
+        variants = [inputs for inputs, _ in rig.variants(rows)]
+        if rig.accepts(with_zeros := map_tensors(_with_zeros, variants[0])):
+            variants.append(with_zeros)
+        for inputs in variants:
             placed = rig.put(inputs)
             rig.call(placed, build())
             for what, after, before in watched(inputs, placed):

@@ -133,18 +133,23 @@ class Judge:
                     continue
                 self.on_case(case)
                 rig = Rig(self.subject, scenario, device, number == 0, notes)
+                if scenario.may_refuse and not rig.accepts(scenario.draw(2).inputs):
+                    continue
                 for name, probe in check.probes(rig):
                     if self.job.selects(case := f"{prefix}/{name}"):
                         self.on_case(case)
                         self._try(probe)
                         notes["cases"] += 1
                     case = prefix
-            if not notes["cases"]:
+            if not notes["cases"] and not notes["refused"]:
                 raise CannotTest(f"it has no case {self.job.case}")
         except Fault as fault:
             outcome.status, outcome.message = Status.FAIL, f"smallest failing case found: {case}\n{fault}"
             outcome.facts = {"fault": True, "case": case}
-            outcome.rerun = self.job.rerun(case if self._fails_alone(check, rig, name) else prefix)
+            outcome.rerun = self.job.rerun(case)
+            if not self._fails_alone(check, rig, name):
+                outcome.message += "\nthat case passes on a fresh build, so the calls before it play a part"
+                outcome.rerun = self.job.rerun(prefix)
         except (CannotTest, torch.OutOfMemoryError, MemoryError) as obstacle:
             outcome.status, outcome.message = Status.NOT_RUN, f"{case}: {obstacle or 'out of memory'}"
         except KeyboardInterrupt:

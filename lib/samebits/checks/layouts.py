@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from samebits.bits.compare import find_difference
+from samebits.bits.trees import named_tensors
 from samebits.checks.rig import Probes, Rig
 from samebits.checks.scenario import Case
 from samebits.checks.values import Fault, Snapshot, snapshot, tensors_in, with_tensors
@@ -63,7 +64,7 @@ def _run_sliced(rig: Rig, case: Case, number: int, layout: Layout, filler: torch
     actual = snapshot(output)
     backing.as_strided(shape, strides, offset).copy_(tensor)  # its own elements are another check's business
     if difference := find_difference(backing, whole):
-        raise Fault(f"it wrote between or around the elements of input tensor {number}\nits storage: {difference}")
+        raise Fault(f"it wrote into the gaps of {rig.scenario.name_of_input(number)}\nits storage: {difference}")
     return actual
 
 
@@ -83,13 +84,18 @@ def sliced_inputs(rig: Rig) -> Probes:
             rig.run(case.inputs)  # refusing everything is not refusing slices
             rig.notes["refused"] += 1
             return
-        complaint = f"its answer depends on the bytes between or around the elements of input tensor {number}"
+        complaint = (
+            f"its answer depends on the bytes between or around the elements of {rig.scenario.name_of_input(number)}"
+        )
         if len(answers) < len(results):
             raise Fault(f"{complaint}: with some it raises {next(r for r in results if isinstance(r, Exception))!r}")
         for answer in answers[1:]:
             rig.require_same(answer, answers[0], complaint)
-        if case.expected is not None:
-            rig.require_right(answers[0], case, f"the answer is wrong when input tensor {number} is a view")
+        if case.expected is not None and rig.difference(answers[0], named_tensors(case.expected)):
+            rig.require_right(rig.run(case.inputs), case, "the answer is wrong, on contiguous inputs too")
+            rig.require_right(
+                answers[0], case, f"the answer is wrong when {rig.scenario.name_of_input(number)} is a view"
+            )
 
     return _each_layout(rig, probe)
 
@@ -102,7 +108,7 @@ def layout_invariant(rig: Rig) -> Probes:
             actual = _run_sliced(rig, variant, number, layout, _fillers(tensors_in(variant.inputs)[number])[1])
             if isinstance(actual, Exception):
                 raise actual
-            complaint = f"it gives other bytes when input tensor {number} is a view"
+            complaint = f"it gives other bytes when {rig.scenario.name_of_input(number)} is a view"
             rig.require_same(actual, rig.run(variant.inputs), complaint, variant is not case)
 
     return _each_layout(rig, probe)

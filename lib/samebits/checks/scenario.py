@@ -16,8 +16,10 @@ from samebits.checks.values import Snapshot
 Inputs = tuple[Any, ...]
 Function = Callable[..., Any]
 
-# Both sides of the sizes at which kernels change tiles or strategy.
-THRESHOLD_ROWS = tuple(sorted({*range(1, 10), 12, 24, 48, 96, *(2**k + d for k in range(4, 14) for d in (-1, 0, 1))}))
+_AROUND_POWERS_OF_TWO = (2**power + step for power in range(4, 14) for step in (-1, 0, 1))
+_BETWEEN_THEM = (10, 12, 20, 24, 28, 40, 48, 56, 80, 96, 112, 160, 192, 224, 320, 384, 448, 768, 1536)
+# The sizes at which kernels change tiles or strategy, and at which engines capture graphs.
+THRESHOLD_ROWS = tuple(sorted({*range(1, 10), *_AROUND_POWERS_OF_TWO, *_BETWEEN_THEM}))
 
 
 class Purpose(Enum):
@@ -39,6 +41,7 @@ class Scenario(ABC):
     name = ""
     max_rows = 1025
     one_right_answer = False  # on every input, and not only on chosen ones
+    may_refuse = False  # the whole scenario, by raising
     order_shows = False  # in nearly every output of the ordinary inputs
 
     @abstractmethod
@@ -58,9 +61,12 @@ class Scenario(ABC):
         """The same inputs made to show the order of summation; None if they do already, or cannot."""
         return None
 
-    def sibling(self) -> Scenario:
-        """The same shapes with other weights."""
-        return self
+    def siblings(self) -> list[Scenario]:
+        """The same shapes with other weights, or with some of them changed."""
+        return [self]
+
+    def name_of_input(self, number: int) -> str:
+        return f"input tensor {number}"
 
     def settle(self, output: torch.Tensor) -> torch.Tensor:
         """Erase the differences that the contract permits."""

@@ -97,8 +97,8 @@ class _DescribedByUser(Scenario):
         bits = Seeded("spikes", self._seed)
         return map_tensors(lambda tensor: _with_spikes(tensor, bits) if _can_take_spikes(tensor) else tensor, inputs)
 
-    def sibling(self) -> Scenario:
-        return _DescribedByUser(self._subject, self._seed + 1)
+    def siblings(self) -> list[Scenario]:
+        return [_DescribedByUser(self._subject, self._seed + 1)]
 
     def _key(self, *labels: object) -> int:
         return int(Seeded(self._seed, *labels).integers(0, (1 << 31) - 1, ()))

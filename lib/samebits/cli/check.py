@@ -64,5 +64,6 @@ def check(
             writer.update(result)
             if judgement.printed.strip():
                 say(judgement.printed.rstrip(), error=True)
-            say(f"{judgement.job.name}: {verdict}")
+            refused = sum(outcome.facts.get("refused", 0) for outcome in judgement.outcomes)
+            say(f"{judgement.job.name}: {verdict}" + (f" (it refused {refused} inputs, as it may)" if refused else ""))
         result.facts |= process_facts(processes)

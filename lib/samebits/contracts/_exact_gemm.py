@@ -11,6 +11,7 @@ from samebits.bits.seeded import Seeded, powers_of_two
 from samebits.contracts._int4_data import exact_bits, random_nibbles
 
 _SPARSE_ENTRIES = 8
+_WIDEST_SUM_BITS = 16  # leaves float32 room for a kernel that adds an offset to the codes and takes it off later
 _POWER_OF_TWO_CODES = torch.tensor([-8, -4, -2, -1, 0, 1, 2, 4], dtype=torch.int8)
 
 
@@ -42,7 +43,9 @@ class Gemm:
             exponents = bits.integers(-11, -7, (self.outputs, 1)) + bits.integers(0, 1, shape)
             return codes, (powers_of_two(exponents) * bits.signs(shape)).to(self.dtype)
         if self.kind is Kind.MANTISSA:
-            return _POWER_OF_TWO_CODES[(codes & 7).int()], bits.floats(shape, self.dtype, (-6, 0), bits=1)
+            codes = _POWER_OF_TWO_CODES[(codes & 7).int()]
+            codes[:, : min(1, self.columns - 1)] = 0  # an activation in this column adds nothing, however large
+            return codes, bits.floats(shape, self.dtype, (-6, 0), bits=1)
         scales, groups = bits.floats(shape, self.dtype, (-7, -6), bits=exact_bits(self.dtype)), self._mirrored_groups
         scales[:, groups : 2 * groups] = scales[:, :groups]
         codes[:, self._mirrored : 2 * self._mirrored] = codes[:, : self._mirrored]
@@ -58,20 +61,39 @@ class Gemm:
         return self._mirrored_groups * self.group_size
 
     def activations(self, bits: Seeded, rows: int, dense: torch.Tensor | None) -> torch.Tensor:
-        """x [rows, K]. For sums, `dense` is the weight if partial sums may outgrow bfloat16, else None."""
+        """x [rows, K]. `dense` is the weight if partial sums may outgrow bfloat16, else None."""
         if self.kind is Kind.CANCELLING:
             return self._cancelling(bits, rows)
-        if self.kind is Kind.SUMS and dense is not None:
-            return self._dense_integers(bits, rows, dense)
-        entries = min(_SPARSE_ENTRIES, self.columns) if self.kind is Kind.SUMS else 1
-        values = bits.signs((rows, entries)).to(self.dtype)
+        if self.kind is Kind.ONE_HOT:
+            return self._scattered(bits, bits.signs((rows, 1)))
         if self.kind is Kind.MANTISSA:
-            exponents = (-4, 11) if self.dtype is torch.float16 else (-30, 30)
-            values = bits.floats((rows, 1), self.dtype, exponents, bits=exact_bits(self.dtype))
-        # Consecutive rows use up every column, starting with the last, where tails go wrong.
+            return self._full_mantissas(bits, rows, dense is not None)
+        if dense is None:
+            x = self._scattered(bits, bits.signs((rows, min(_SPARSE_ENTRIES, self.columns))))
+        else:
+            x = self._dense_integers(bits, rows, dense)
+        # A power of two for a whole row changes no rounding, and makes every entry of some rows an outlier.
+        return x * powers_of_two(bits.integers(-3, 5, (rows, 1)) * bits.integers(0, 1, (rows, 1))).to(self.dtype)
+
+    def _scattered(self, bits: Seeded, values: torch.Tensor) -> torch.Tensor:
+        """Consecutive rows use up every column, starting with the last, where tails go wrong."""
         order = torch.cat([torch.tensor([self.columns - 1]), bits.permutation(self.columns - 1)])
-        places = order[torch.arange(rows * entries).view(rows, entries) % self.columns]
-        return torch.zeros(rows, self.columns, dtype=self.dtype).scatter_(1, places, values)
+        places = order[torch.arange(values.numel()).view(values.shape) % self.columns]
+        return torch.zeros(len(values), self.columns, dtype=self.dtype).scatter_(1, places, values.to(self.dtype))
+
+    def _full_mantissas(self, bits: Seeded, rows: int, sums_in_fp32: bool) -> torch.Tensor:
+        exponents = (-20, 9) if self.dtype is torch.float16 else (-30, 30)
+        values = bits.floats((rows, 1), self.dtype, exponents, bits=exact_bits(self.dtype))
+        x, precision = self._scattered(bits, values), exact_bits(self.dtype)
+        if sums_in_fp32 and precision < _WIDEST_SUM_BITS and min(self.columns, self.group_size) >= 4:
+            # Beside a much larger entry, which a shared exponent or scale for the row does not survive.
+            exponent = values[1::4, 0].double().frexp().exponent.long() - 1
+            x[1::4, 0] = powers_of_two(exponent + _WIDEST_SUM_BITS - precision).to(self.dtype)
+            # A tie in the output and a far smaller term that breaks it, which rounding in two steps loses.
+            ties = x[2::4].zero_()
+            sizes = powers_of_two(bits.integers(2, 6, (len(ties), 1)) - torch.tensor([0, precision, _WIDEST_SUM_BITS]))
+            ties[:, 1:4] = sizes * bits.signs((len(ties), 3))
+        return x
 
     def _dense_integers(self, bits: Seeded, rows: int, weight: torch.Tensor) -> torch.Tensor:
         x = bits.words((rows, self.columns), torch.uint8).float().mul_(9 / 256).floor_().sub_(4)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from samebits.bits.compare import find_difference
+from samebits.bits.difference import Difference
 from samebits.bits.seeded import Seeded
 from samebits.checks.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
 from samebits.checks.subject import Subject
@@ -23,6 +25,8 @@ OpenTable = Callable[[Path, str, torch.device], Function]
 
 _HEADS = 16
 _NEIGHBOURS = (f"{PREFIX}_2", f"draft.{PREFIX}", PREFIX.replace("layers.1", "layers.11"))
+# One, ordinary ones, both kinds of tie in bfloat16, and ones whose results are huge or subnormal.
+_SCALES = (1.0, 37.3, 300.7, 2.9e-7, 1 + 2**-8, 1 + 3 * 2**-8, 1.3e30, 1.3 * 2**-120)
 _RESIDENT_BYTES = 1 << 30
 _SCALE_IN = {"output": "the scale rounded to bfloat16 first", "float32": "the scale kept in float32"}
 
@@ -43,15 +47,16 @@ def fp8_lookup(
 
         if purpose is not Purpose.ANSWERS:
             yield scenario(1003, 160, 11, 3, max_rows=513)
+            yield replace(scenario(73, 33, 11, 4), ids_per_row=(3, 2))
             return
         yield scenario(16, 16, 1, 1)
-        for scale in (1.0, 37.3, 2.9e-7, 0.001 + int(Seeded(seed).integers(0, 999, ())) / 1e4):
+        for scale in (*_SCALES, 0.001 + int(Seeded(seed).integers(0, 999, ())) / 1e4):
             yield scenario(24, 16, 2, 2, scale=scale)
         yield scenario(73, 33, 11, 4)
         yield scenario(1003, 160, 11, 3, max_rows=THRESHOLD_ROWS[-1])
         yield scenario(1400, 16, 128, 5)
         yield scenario(515, 1025, 3, 1)
-        yield scenario(70_001, 16, 2, 1)
+        yield scenario(70_001, 16, 2, 1, max_rows=2049)
         yield (past_2_gib := scenario((1 << 25) + 1000, 64, 1, 1, sparse=True))
         if past_2_gib.stayed_on_disk is not False:  # a table held in memory might not fit at these sizes
             yield scenario((1 << 32) // 160 + 1000, 160, 1, 1, sparse=True)
@@ -84,6 +89,7 @@ class _Lookup(Scenario):
     scale_in: str
     table: SampleTable
     max_rows: int
+    ids_per_row: tuple[int, ...] = (_HEADS,)
     stayed_on_disk: bool | None = None  # known once it has been built
 
     one_right_answer = True
@@ -112,13 +118,13 @@ class _Lookup(Scenario):
 
     def _ids(self, shape: tuple[int, ...], label: str = "") -> torch.Tensor:
         """A quarter are edge rows, so there are repeats in all but the smallest batches."""
-        bits, edges = Seeded(self.table.seed, self.name, shape, label), self.table.edge_rows()
+        bits, edges = Seeded(self.table.seed, self.name, shape, label), self.table.edge_rows
         at_an_edge = edges[bits.integers(0, len(edges) - 1, shape)]
         anywhere = at_an_edge if self.table.sparse else bits.integers(0, self.table.rows - 1, shape)
         return torch.where(bits.integers(0, 3, shape) == 0, at_an_edge, anywhere)
 
     def draw(self, rows: int, label: str = "") -> Case:
-        return self._case(self._ids((rows, _HEADS), label))
+        return self._case(self._ids((rows, *self.ids_per_row), label))
 
     def cases(self) -> Iterator[tuple[str, Callable[[], Case]]]:
         table, last = self.table, self.table.rows - 1
@@ -126,8 +132,10 @@ class _Lookup(Scenario):
             "first-row": [0],
             "last-row": [last],
             "repeated": [last, 0, last, last, 1, 0],
-            "edges": table.edge_rows().tolist(),
-            "edges-falling": table.edge_rows().tolist()[::-1],
+            "nearly-a-range": [0, 2, 1, 3],
+            "range-with-a-repeat": [0, 1, 1, 3],
+            "edges": table.edge_rows.tolist(),
+            "edges-falling": table.edge_rows.tolist()[::-1],
         }.items():
             yield name, partial(self._case, torch.tensor(ids))
         if not table.sparse:
@@ -141,14 +149,25 @@ class _Lookup(Scenario):
             for label in ("", "-again")[: 1 + (rows < 600)]:
                 yield f"rows={rows}{label}", partial(self.draw, rows, label)
 
-    def sibling(self) -> Scenario:
-        return replace(self, table=replace(self.table, seed=self.table.seed + 1, scale=0.0457))
+    def siblings(self) -> list[Scenario]:
+        return [
+            replace(self, table=replace(self.table, **change))
+            for change in ({"seed": self.table.seed + 1}, {"scale": 0.0457})
+        ]
+
+    def name_of_input(self, number: int) -> str:
+        return "ids"
 
     def settle(self, output: torch.Tensor) -> torch.Tensor:
         return one_nan(output)
 
     def hint(self, case: Case, actual: Snapshot) -> str:
         (other,) = set(_SCALE_IN) - {self.scale_in}
-        if first_difference(actual, {"output": self._answer(case.inputs[0], other)}, one_nan):
+        if not first_difference(actual, {"output": self._answer(case.inputs[0], other)}, one_nan):
+            return f'the other convention fits, with {_SCALE_IN[other]}: if that is meant, state scale_in="{other}"'
+        difference = find_difference(one_nan(next(iter(actual.values()))), one_nan(case.expected))
+        if not isinstance(difference, Difference):
             return ""
-        return f'the other convention fits, with {_SCALE_IN[other]}: if that is meant, state scale_in="{other}"'
+        row = int(case.inputs[0][difference.samples[0].index[:-1]])
+        shard, inside = divmod(row, self.table.rows_per_shard)
+        return f"the first wrong row is that of id {row}, which is row {inside} of shard {shard}"

@@ -41,10 +41,12 @@ def int4_dequantize(
             yield make(dtype, group, 3 * group + 17, (1025,))
             yield make(last_dtype, last_group, 8 * last_group, (513,))
             return
+        # At these widths, weights of two group sizes may have tensors of the very same shapes.
+        past_a_group = [group + 1 for _, group in formats]
         plans = [
             (dtype, group, columns, _TALL[:6] if columns != 4 * group else _TALL)
             for dtype, group in formats
-            for columns in {1, 2, 16, 48, group - 1 or 1, group, group + 1, 4 * group, 5 * group + 17, 1023, 1025}
+            for columns in {1, 2, 16, 48, group - 1 or 1, group, 4 * group, 5 * group + 17, 1023, 1025, *past_a_group}
         ]
         yield from (make(*plan) for plan in sorted(plans, key=lambda plan: plan[2]))
         large = (*_LARGE, *[(4096, (28672,))] * (device.type == "cuda"))
@@ -62,8 +64,14 @@ def random_weight(
     shape, lot = (rows, -(-columns // group_size)), partial(bits.integers, 0, 31)
     usual = bits.floats(shape, dtype, (-10, -3), bits=exact_bits(dtype))
     extreme = bits.floats(shape, dtype, exponent_range(dtype), bits=exact_bits(dtype))
-    scales = torch.where(lot(shape) < 8, extreme, usual).masked_fill_(lot(shape) == 0, 0)
-    return random_nibbles(bits, rows, columns), scales, bits.words(shape, torch.uint8) & 15 if zero_points else None
+    scales = torch.where(lot(shape) < 8, extreme, usual)
+    scales[lot(shape) == 0] *= 0  # keeps the sign
+    zeros = bits.words(shape, torch.uint8) & 15
+    # Some weights begin or end with uniform rows, which tempt a shortcut that looks at a sample.
+    plain = [slice(0), slice(-(-rows // 2)), slice(rows // 2, None)][int(bits.integers(0, 2, ()))]
+    if rows > 1:
+        zeros[plain], scales[plain][:1] = 8, 1
+    return random_nibbles(bits, rows, columns), scales, zeros if zero_points else None
 
 
 @dataclass
@@ -98,6 +106,9 @@ class _Decoder(Scenario):
             yield f"rows={rows}", partial(self.draw, rows)
         if self.zero_points:
             yield "no-zeros", partial(self.draw, min(17, self.max_rows), "", True)
+
+    def name_of_input(self, number: int) -> str:
+        return ("codes", "scales", "zeros")[number]
 
     def settle(self, output: torch.Tensor) -> torch.Tensor:
         return one_zero(output)

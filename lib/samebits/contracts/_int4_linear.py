@@ -112,6 +112,7 @@ class _Layer(Scenario):
     sums_in_fp32: bool
     seed: int
     for_answers: bool
+    seeds_ahead: tuple[int, int] = (0, 0)  # of the codes and of the scales
 
     def __post_init__(self) -> None:
         gemm = self.gemm
@@ -124,7 +125,8 @@ class _Layer(Scenario):
 
     @cached_property
     def _weight(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.gemm.weight(Seeded(self.seed, self.name))
+        drawn = {ahead: self.gemm.weight(Seeded(self.seed + ahead, self.name)) for ahead in set(self.seeds_ahead)}
+        return drawn[self.seeds_ahead[0]][0], drawn[self.seeds_ahead[1]][1]
 
     @cached_property
     def _dense(self) -> torch.Tensor:
@@ -155,8 +157,12 @@ class _Layer(Scenario):
             rows = min(-(-self.gemm.columns // 8), self.max_rows)
             yield f"rows={rows}-sparse", partial(self.draw, rows, "sparse", True)
 
-    def sibling(self) -> Scenario:
-        return replace(self, seed=self.seed + 1)
+    def siblings(self) -> list[Scenario]:
+        small = self.gemm.outputs * self.gemm.columns <= _WEIGHTS_AT_ONCE
+        return [replace(self, seeds_ahead=ahead) for ahead in [(0, 1), *[(1, 0), (1, 1)] * small]]
+
+    def name_of_input(self, number: int) -> str:
+        return "x"
 
     def settle(self, output: torch.Tensor) -> torch.Tensor:
         return one_zero(output)

@@ -40,6 +40,8 @@ def fused_shards(
     def domain(purpose: Purpose, seed: int, device: torch.device) -> Iterator[Scenario]:
         if purpose is not Purpose.ANSWERS:
             yield _Loader(load, seed, *_FORMATS[2], (), False)
+            if zero_points:
+                yield _Loader(load, seed, *_FORMATS[0], (), True, may_refuse=True)
             return
         yield from (_Loader(load, seed, *stored_as, _HEIGHTS, zero_points) for stored_as in _FORMATS)
         yield _Loader(load, seed, torch.bfloat16, 32, 2048, _REAL_HEIGHTS, False)
@@ -69,6 +71,7 @@ class _Loader(Scenario):
     columns: int
     heights: Sequence[tuple[int, ...]]
     zero_points: bool
+    may_refuse: bool = False
 
     one_right_answer = True
 
@@ -79,10 +82,26 @@ class _Loader(Scenario):
         return PackedWeight(codes, scales, (len(codes), self.columns), self.group_size, zeros)
 
     def build(self, device: torch.device, place: Callable[[torch.Tensor], torch.Tensor]) -> Function:
-        return lambda *shards: _parts_of(self.load((slot, self._weight(*parts)) for slot, *parts in shards))
+        def arrivals(shards: Sequence[Any]) -> Iterator[tuple[int, PackedWeight]]:
+            for slots, *parts in shards:
+                weight = self._weight(*parts)
+                yield from ((slot, weight) for slot in slots)
+
+        return lambda *shards: _parts_of(self.load(arrivals(shards)))
 
     def draw(self, rows: int, label: str = "") -> Case:
-        return self._case((2 * rows, rows, rows), (2, 0, 1), False, label)
+        return self._case((2 * rows, rows, rows), (2, 0, 1), self.zero_points, label)
+
+    def name_of_input(self, number: int) -> str:
+        arrival, part = divmod(number, 3 if self.zero_points else 2)
+        return f"the {('codes', 'scales', 'zeros')[part]} of the shard that arrives as number {arrival + 1}"
+
+    def _tied(self) -> Case:
+        """One object for two slots, as when a model ties k and v."""
+        ((_, codes, scales, _),) = self._case((3,), (0,), False).inputs
+        return Case(
+            (((1, 0), codes, scales, None),), _parts_of(self._weight(codes.repeat(2, 1), scales.repeat(2, 1), None))
+        )
 
     def _case(self, heights: Sequence[int], arrival: Sequence[int], with_zeros: bool, label: str = "") -> Case:
         """The answer is made first and cut into shards, so nothing here fuses anything."""
@@ -92,7 +111,7 @@ class _Loader(Scenario):
         )
         whole = self._weight(paired(nibbles), scales, zeros)
         pieces = [tensor.split(list(heights)) for tensor in whole.tensors] + [[None] * len(heights)] * (zeros is None)
-        shards = tuple((slot, *(piece[slot] for piece in pieces)) for slot in arrival)
+        shards = tuple(((slot,), *(piece[slot] for piece in pieces)) for slot in arrival)
         return Case(shards, _parts_of(whole), may_refuse=with_zeros)
 
     def cases(self) -> Iterator[tuple[str, Callable[[], Case]]]:
@@ -104,3 +123,4 @@ class _Loader(Scenario):
                 yield name, partial(self._case, heights, arrival, False)
                 if self.zero_points:
                     yield f"{name}-zeros", partial(self._case, heights, arrival, True)
+        yield "tied", self._tied

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -33,12 +34,13 @@ class SampleTable:
     def rows_per_shard(self) -> int:
         return -(-self.rows // self.shards)
 
+    @cached_property
     def edge_rows(self) -> torch.Tensor:
         """Both sides of every shard's edge, and of the points at which narrow offsets and ids overflow."""
         marks = [*range(0, self.rows, self.rows_per_shard), self.rows, 1 << 15, 1 << 16, 1 << 24]
         marks += [(1 << bits) // self.width for bits in (31, 32)]
         return torch.tensor(
-            sorted({row for mark in marks for row in range(mark - 2, mark + 3) if 0 <= row < self.rows})
+            sorted({row for mark in marks for row in range(mark - 2, mark + 4) if 0 <= row < self.rows})
         )
 
     def stored_bytes(self, ids: torch.Tensor) -> torch.Tensor:
@@ -48,7 +50,8 @@ class SampleTable:
         )
         mixed = (place + np.uint64(self.seed << 40)) * np.uint64(0x9E3779B97F4A7C15)
         mixed = (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
-        return torch.from_numpy(np.where(place < 256, place, mixed >> np.uint64(56)).astype(np.uint8))
+        values = torch.from_numpy(np.where(place < 256, place, mixed >> np.uint64(56)).astype(np.uint8))
+        return values * torch.isin(ids, self.edge_rows)[..., None] if self.sparse else values
 
     def write(self, folder: Path, prefix: str = PREFIX, neighbours: Sequence[str] = ()) -> None:
         """Shards go to the files in shuffled order. `neighbours` are the prefixes of small tables put beside it."""
@@ -73,7 +76,7 @@ class SampleTable:
 
     def _runs(self) -> list[tuple[int, int]]:
         if self.sparse:
-            return [(row, 1) for row in self.edge_rows().tolist()]
+            return [(row, 1) for row in self.edge_rows.tolist()]
         cuts = sorted({*range(0, self.rows, self.rows_per_shard), *range(0, self.rows, 4096), self.rows})
         return [(first, end - first) for first, end in pairwise(cuts)]
 
