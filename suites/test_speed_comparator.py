@@ -16,9 +16,11 @@ def pair(device):
 
 
 def message_of(assertion, *arguments, **options):
-    with pytest.raises(AssertionError) as caught:
+    try:
         assertion(*arguments, **options)
-    return str(caught.value)
+    except AssertionError as error:
+        return str(error)
+    pytest.fail("the flipped bit went unnoticed")
 
 
 def test_equal_tensors(device, pair, race):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -43,7 +44,7 @@ class Element:
     dtype: torch.dtype
     bits: int
 
-    @property
+    @cached_property
     def value(self) -> float | int | complex | None:
         """None for the types that torch stores but gives no single value, such as packed FP4."""
         raw = self.bits.to_bytes(self.dtype.itemsize, "little")

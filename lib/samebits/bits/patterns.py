@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
 
-from samebits.bits.elements import is_sign_magnitude
+from samebits.bits.elements import as_words, is_sign_magnitude
 
 _ENOUGH_FOR_A_STEP = 8  # fewer elements share a step by chance
 
@@ -29,12 +30,15 @@ class AxisPattern:
             positions = positions[-1:]
         elif self._size == 1 or (self._step, self._low, self._high) == (1, 0, self._size - 1):
             return
-        coordinates = positions // self._stride % self._size
-        low = min(self._low, int(coordinates.min()))
-        if self._step != 1:
-            moved = self._low - low if self._high >= 0 else 0
-            self._step = math.gcd(self._step, moved, int(np.gcd.reduce(coordinates - low)))
-        self._low, self._high = low, max(self._high, int(coordinates.max()))
+        if len(positions) == 1:  # numpy's reductions would cost more than the rest of a one-bit explanation
+            low = high = int(positions[0]) // self._stride % self._size
+            step = 0
+        else:
+            coordinates = positions // self._stride % self._size
+            low, high = int(coordinates.min()), int(coordinates.max())
+            step = 1 if self._step == 1 else int(np.gcd.reduce(coordinates - low))
+        self._step = math.gcd(self._step, step, low - self._low if self._high >= 0 else 0)
+        self._low, self._high = min(self._low, low), max(self._high, high)
 
     def describe(self, count: int) -> str | None:
         low, high, step, noun, last = self._low, self._high, self._step, self._noun, self._size - 1
@@ -79,15 +83,18 @@ class ValuePattern:
         return next(iter(self._standing), None)
 
 
+@cache
 def _float_traits(dtype: torch.dtype) -> dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]]:
-    magnitude = (1 << (8 * dtype.itemsize - 1)) - 1
+    magnitude, unsigned_zero = (1 << (8 * dtype.itemsize - 1)) - 1, str(dtype).endswith("fnuz")
+    # Past the largest finite magnitude comes infinity, in the types that have one, and then the NaNs.
+    last_number = int(as_words(torch.tensor(torch.finfo(dtype).max, dtype=torch.float64).to(dtype)))
+    last_number += "fn" not in str(dtype)
 
     def is_nan(words: np.ndarray) -> np.ndarray:
-        return torch.from_numpy(words).view(dtype).float().isnan().numpy()
+        return words == ~magnitude if unsigned_zero else (words & magnitude) > last_number
 
     def is_zero(words: np.ndarray) -> np.ndarray:
-        # The fnuz types use the bits of -0 for NaN.
-        return words == 0 if str(dtype).endswith("fnuz") else (words & magnitude) == 0
+        return words == 0 if unsigned_zero else (words & magnitude) == 0
 
     return {
         "only signs of zero": lambda a, e: is_zero(a) & is_zero(e),

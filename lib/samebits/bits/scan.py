@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import torch
@@ -50,6 +52,11 @@ def _differing_host_blocks(left: torch.Tensor, right: torch.Tensor) -> np.ndarra
     threads = min(torch.get_num_threads(), len(tasks) // 2)
     if threads < 2:
         return np.array(blocks_of_tasks(tasks), dtype=np.int64)
-    with ThreadPoolExecutor(threads) as pool:
-        shares = pool.map(blocks_of_tasks, [tasks[thread::threads] for thread in range(threads)])
-        return np.sort(np.array([block for share in shares for block in share], dtype=np.int64))
+    shares = _pool(os.getpid()).map(blocks_of_tasks, [tasks[thread::threads] for thread in range(threads)])
+    return np.sort(np.array([block for share in shares for block in share], dtype=np.int64))
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Kept, because starting threads takes as long as a scan; one for each process, because a fork loses them."""
+    return ThreadPoolExecutor(os.cpu_count(), "samebits-scan")

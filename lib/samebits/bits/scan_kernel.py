@@ -20,7 +20,7 @@ def _flag_blocks(left: tl.tensor, right: tl.tensor, flags: tl.tensor, words: tl.
         differs = tl.load(left + at) != tl.load(right + at)
     else:
         differs = tl.load(left + at, at < words, other=0) != tl.load(right + at, at < words, other=0)
-    tl.store(flags + tl.program_id(0), tl.max(differs.to(tl.int32)).to(tl.int8))
+    tl.store(flags + tl.program_id(0), 1, tl.max(differs.to(tl.int32)) > 0)
 
 
 def differing_blocks(left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
@@ -28,7 +28,12 @@ def differing_blocks(left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
     if left.element_size() < 4 and is_whole_int32s(left) and is_whole_int32s(right):
         left, right = left.view(torch.int32), right.view(torch.int32)
     blocks = -(-left.nbytes // BLOCK_BYTES)
-    flags = left.new_empty(blocks, dtype=torch.int8)
+    # The card writes the few raised flags straight to the host, which spares a copy.
+    flags = torch.empty(blocks, dtype=torch.int8, device="cpu", pin_memory=left.is_cuda)
+    raised = flags.numpy().view(bool)
+    raised.fill(False)
     with torch.cuda.device_of(left):
         _flag_blocks[(blocks,)](left, right, flags, left.numel(), BLOCK_BYTES // left.element_size(), num_warps=8)
-    return np.flatnonzero(flags.cpu().numpy().view(bool))
+        if left.is_cuda:
+            torch.accelerator.current_stream().synchronize()
+    return np.flatnonzero(raised)

@@ -5,14 +5,25 @@ from __future__ import annotations
 import json
 import os
 import sys
+import types
 from dataclasses import asdict, replace
 from functools import cache
 
 from samebits.card.identity import describe_process
 from samebits.checks.judge import Job, Judge
-from samebits.checks.loading import import_file, subjects_in, user_source_digest
+from samebits.checks.subject import Subject
 from samebits.errors import InputError
+from samebits.files.python_files import import_file, user_source_digest
 from samebits.workers import Reporter
+
+
+def subjects_in(module: types.ModuleType, file: str, chosen: str | None) -> dict[str, Subject]:
+    found = {name: value for name, value in vars(module).items() if isinstance(value, Subject)}
+    if not found:
+        raise InputError(f"{file} has no subject: assign a samebits.Subject or a contract to a module-level variable")
+    if chosen is not None and chosen not in found:
+        raise InputError(f"{file} has no subject named {chosen!r}; it has {', '.join(found)}")
+    return found if chosen is None else {chosen: found[chosen]}
 
 
 def serve(reporter: Reporter, jobs: list[Job]) -> None:

@@ -33,7 +33,7 @@ def check(
         from samebits.card.identity import describe_machine, source_digests
         from samebits.checks.isolation import Judgement, judge_apart
         from samebits.checks.judge import Job, scope_gaps, scope_of
-        from samebits.checks.loading import split_target
+        from samebits.files.python_files import split_target
 
         (file, name), choice = split_target(target), choose_device(device)
         result.scope, result.gaps = scope_of(target, choice.device), scope_gaps(choice.gap, case)

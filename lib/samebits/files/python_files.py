@@ -7,7 +7,6 @@ import traceback
 import types
 from pathlib import Path
 
-from samebits.checks.subject import Subject
 from samebits.errors import InputError
 from samebits.files.hashing import files_digest
 
@@ -37,15 +36,6 @@ def import_file(file: str) -> types.ModuleType:
         cause = "".join(traceback.format_exception_only(error)).strip()
         raise InputError(f"{file} does not import{place}: {cause}") from error
     return module
-
-
-def subjects_in(module: types.ModuleType, file: str, chosen: str | None) -> dict[str, Subject]:
-    found = {name: value for name, value in vars(module).items() if isinstance(value, Subject)}
-    if not found:
-        raise InputError(f"{file} has no subject: assign a samebits.Subject or a contract to a module-level variable")
-    if chosen is not None and chosen not in found:
-        raise InputError(f"{file} has no subject named {chosen!r}; it has {', '.join(found)}")
-    return found if chosen is None else {chosen: found[chosen]}
 
 
 def user_source_digest(file: str) -> str:
