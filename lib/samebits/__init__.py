@@ -20,6 +20,8 @@ _NAMES_BY_MODULE = {
     "table.embedding": ["NGramEmbedding"],
     "graphs.audit": ["AuditFailure", "GraphAudit"],
     "graphs.trace": ["current_trace"],
+    "replay.distribution": ["draft_distribution", "merge_candidates", "shard_candidates"],
+    "replay.draw": ["draft_draw"],
     "checks.subject": ["Subject"],
     "checks.judge": ["check"],
     "as_tests": ["tests_for"],
@@ -47,6 +49,10 @@ if TYPE_CHECKING:
     from samebits.packed.weight import PackedWeight as PackedWeight
     from samebits.packed.weight import concat_rows as concat_rows
     from samebits.packed.weight import pack as pack
+    from samebits.replay.distribution import draft_distribution as draft_distribution
+    from samebits.replay.distribution import merge_candidates as merge_candidates
+    from samebits.replay.distribution import shard_candidates as shard_candidates
+    from samebits.replay.draw import draft_draw as draft_draw
     from samebits.table.config import NGramConfig as NGramConfig
     from samebits.table.embedding import NGramEmbedding as NGramEmbedding
     from samebits.table.fp8 import Fp8Table as Fp8Table

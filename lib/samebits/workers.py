@@ -34,8 +34,15 @@ class Reporter:
 
     def __init__(self, events_file: str) -> None:
         self._file = open(events_file, "a", buffering=1)  # noqa: SIM115 (it lives as long as the process)
+        self._last_beat = 0.0
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable(sys.__stderr__ or sys.stderr)
+
+    def beat(self) -> None:
+        """A sign of life, for work that has nothing else to report."""
+        if time.monotonic() - self._last_beat > POLL_SECONDS:
+            self._last_beat = time.monotonic()
+            self.send("beat")
 
     def send(self, kind: str, **fields: object) -> None:
         self._file.write(json.dumps({"kind": kind, **fields}) + "\n")

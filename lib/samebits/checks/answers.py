@@ -27,6 +27,7 @@ def reference(rig: Rig) -> Probes:
 
     for name, make in rig.scenario.cases():
         yield name, partial(probe, make)
+    yield from rig.scenario.trials(rig.run)
 
 
 def _ask_reference(rig: Rig, function: Function, inputs: Inputs) -> object:

@@ -85,6 +85,7 @@ class Judge:
     subject: Subject
     job: Job
     on_case: Callable[[str], None] = lambda case: None
+    on_call: Callable[[], None] = lambda: None
     context_poisoned: bool = False
     _overruns: bool = False
     _errors: dict[str, str] = field(default_factory=dict)  # each error seen, and the check that first met it
@@ -132,7 +133,7 @@ class Judge:
                 if not self.job.selects(prefix):
                     continue
                 self.on_case(case)
-                rig = Rig(self.subject, scenario, device, number == 0, notes)
+                rig = Rig(self.subject, scenario, device, number == 0, self.on_call, notes)
                 if scenario.may_refuse and not rig.accepts(scenario.draw(2).inputs):
                     continue
                 for name, probe in check.probes(rig):

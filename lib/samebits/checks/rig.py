@@ -28,6 +28,7 @@ class Rig:
     scenario: Scenario
     device: torch.device
     is_first: bool  # costly cases run on the first scenario alone
+    on_call: Callable[[], None] = lambda: None  # shows that a long case is not a hang
     notes: Counter[str] = field(default_factory=Counter)  # counts for the receipt
 
     @cached_property
@@ -47,6 +48,7 @@ class Rig:
     def call(self, placed: Inputs, function: Function | None = None) -> Any:
         output = (self.function if function is None else function)(*placed)
         self.wait()
+        self.on_call()
         return output
 
     def run(self, inputs: Inputs, function: Function | None = None) -> Snapshot:

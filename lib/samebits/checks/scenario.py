@@ -57,6 +57,10 @@ class Scenario(ABC):
         for rows in self.within(THRESHOLD_ROWS):
             yield f"rows={rows}", partial(self.draw, rows)
 
+    def trials(self, run: Callable[[Inputs], Snapshot]) -> Iterator[tuple[str, Callable[[], None]]]:
+        """Further cases of the reference check, for answers that are right or wrong without being known bytes."""
+        return iter(())
+
     def sharpen(self, inputs: Inputs) -> Inputs | None:
         """The same inputs made to show the order of summation; None if they do already, or cannot."""
         return None

@@ -37,7 +37,9 @@ def serve(reporter: Reporter, jobs: list[Job]) -> None:
             reporter.send("refused", message=str(error))
             return
         name = next(iter(subjects))
-        judge = Judge(subjects[name], replace(job, name=name), lambda case: reporter.send("case", case=case))
+        judge = Judge(
+            subjects[name], replace(job, name=name), lambda case: reporter.send("case", case=case), reporter.beat
+        )
         reporter.send("begun", names=list(subjects), checks=[check.name for check in judge.checks])
         for outcome in judge.outcomes():
             reporter.send("outcome", outcome=asdict(outcome))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-import time
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,11 +18,9 @@ from samebits.errors import InputError
 from samebits.verdict import Result
 
 if TYPE_CHECKING:
-    from samebits.card.guard import Guard
+    from samebits.cli.judging import Watch
     from samebits.report.receipt import ReceiptWriter
 
-_SECONDS_BETWEEN_INSPECTIONS = 0.25
-_SECONDS_BETWEEN_UPDATES = 5
 _MOST_SHARES = 3
 
 
@@ -50,7 +47,7 @@ def card(
     timeout: options.Timeout = 600,
 ) -> None:
     """Run the shipped suites on this machine, and leave a receipt."""
-    from samebits.cli.judging import judging
+    from samebits.cli.judging import Watch, judging
 
     with judging("card", "not yet chosen", out) as (result, writer):
         from samebits.card.devices import choose_device
@@ -59,7 +56,7 @@ def card(
         from samebits.card.settings import read_settings
 
         _require_valid_filter(keyword)
-        guard = Guard(read_settings(config), lock_fd)
+        watch = Watch(Guard(read_settings(config), lock_fd), result, writer)
         if Scope.gpu in (markers or []):
             if device == "cpu":
                 raise InputError("-m gpu and --device cpu contradict each other")
@@ -75,11 +72,8 @@ def card(
             None, [choice.gap, None if keyword is None else f"the run was filtered with -k {keyword!r}"]
         )
         if choice.device is not None:
-            try:
-                with guard.holding(on_gpu=Scope.gpu in scopes):
-                    _run_suites(result, writer, guard, scopes, keyword, timeout)
-            finally:
-                result.facts["guard"] = guard.describe()
+            with watch.holding(on_gpu=Scope.gpu in scopes):
+                _run_suites(result, writer, watch, scopes, keyword, timeout)
 
 
 def _require_valid_filter(keyword: str | None) -> None:
@@ -93,7 +87,7 @@ def _require_valid_filter(keyword: str | None) -> None:
 
 
 def _run_suites(
-    result: Result, writer: ReceiptWriter, guard: Guard, scopes: list[Scope], keyword: str | None, patience: float
+    result: Result, writer: ReceiptWriter, watch: Watch, scopes: list[Scope], keyword: str | None, patience: float
 ) -> None:
     import torch
 
@@ -102,17 +96,10 @@ def _run_suites(
     from samebits.report.speed import speed_summary
 
     filters = [] if keyword is None else [f"-k={keyword}"]
-    inspected = updated = time.monotonic()
 
     def on_tick() -> None:
-        nonlocal inspected, updated
         show_progress(len(result.outcomes), sum(len(lane.collected) for lane in run.lanes))
-        if (now := time.monotonic()) - inspected > _SECONDS_BETWEEN_INSPECTIONS:
-            guard.inspect()
-            inspected = now
-        if now - updated > _SECONDS_BETWEEN_UPDATES:
-            writer.update(result)
-            updated = now
+        watch.tick()
 
     with tempfile.TemporaryDirectory(prefix="samebits-") as scratch, progress_bar("checking") as show_progress:
         run = SuiteRun(result, Path(scratch), patience, on_tick)

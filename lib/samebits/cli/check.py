@@ -22,7 +22,7 @@ def check(
     ] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", min=0.1, help="How long one case may take. [default: 120; on a GPU, 600]"),
+        typer.Option(metavar="SECONDS", min=0.1, help="How long one call may take. [default: 120; on a GPU, 600]"),
     ] = None,
 ) -> None:
     """Judge every module-level Subject of a Python file, each in a process of its own."""

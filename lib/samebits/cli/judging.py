@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import signal
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -16,6 +18,12 @@ from samebits.cli.terminal import explain, refusing_bad_input, show
 from samebits.errors import InputError
 from samebits.report.receipt import ReceiptWriter
 from samebits.verdict import Result
+
+if TYPE_CHECKING:
+    from samebits.card.guard import Guard
+
+_SECONDS_BETWEEN_INSPECTIONS = 0.25
+_SECONDS_BETWEEN_UPDATES = 5
 
 
 @contextmanager
@@ -42,6 +50,30 @@ def judging(command: str, scope: str, out: Path) -> Iterator[tuple[Result, Recei
         writer.end(result)
     show(result, out)
     raise typer.Exit(result.verdict.exit_code)
+
+
+class Watch:
+    """What a long run does all along: it inspects the guard, and brings the receipt up to date."""
+
+    def __init__(self, guard: Guard, result: Result, writer: ReceiptWriter) -> None:
+        self._guard, self._result, self._writer = guard, result, writer
+        self._inspected = self._updated = -math.inf
+
+    @contextmanager
+    def holding(self, on_gpu: bool) -> Iterator[None]:
+        try:
+            with self._guard.holding(on_gpu):
+                yield
+        finally:
+            self._result.facts["guard"] = self._guard.describe()
+
+    def tick(self) -> None:
+        if (now := time.monotonic()) - self._inspected > _SECONDS_BETWEEN_INSPECTIONS:
+            self._guard.inspect()
+            self._inspected = now
+        if now - self._updated > _SECONDS_BETWEEN_UPDATES:
+            self._writer.update(self._result)
+            self._updated = now
 
 
 def process_facts(processes: list[dict[str, Any]]) -> dict[str, Any]:

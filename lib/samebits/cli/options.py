@@ -21,3 +21,6 @@ LockDescriptor = Annotated[
     int | None,
     typer.Option("--lock-fd", metavar="N", min=0, help="An inherited descriptor that holds the card's lock."),
 ]
+ModelDtype = Annotated[
+    str, typer.Option("--dtype", metavar="DTYPE", help="bfloat16, float16, float32, or auto for the checkpoint's own.")
+]

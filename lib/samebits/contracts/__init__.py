@@ -1,9 +1,19 @@
 """Contracts supply the inputs and the right answers, and return a Subject."""
 
+from samebits.contracts._draft_selector import draft_selector
 from samebits.contracts._fp8_lookup import fp8_lookup
 from samebits.contracts._int4_dequantize import int4_dequantize
 from samebits.contracts._int4_linear import int4_linear
 from samebits.contracts._ngram_ids import ngram_ids
+from samebits.contracts._rejection_sampler import rejection_sampler
 from samebits.contracts._shards import fused_shards
 
-__all__ = ["fp8_lookup", "fused_shards", "int4_dequantize", "int4_linear", "ngram_ids"]
+__all__ = [
+    "draft_selector",
+    "fp8_lookup",
+    "fused_shards",
+    "int4_dequantize",
+    "int4_linear",
+    "ngram_ids",
+    "rejection_sampler",
+]

@@ -1,0 +1,142 @@
+"""The contract of a drafter's selector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from samebits.bits.elements import dtype_name
+from samebits.bits.seeded import Seeded
+from samebits.checks.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
+from samebits.checks.subject import Subject
+from samebits.contracts._subjects import Claims, KnownFailures, positive_ints, subject_of, weight_dtypes
+
+Select = Callable[[torch.Tensor, int, float], tuple[torch.Tensor, torch.Tensor]]
+
+_KINDS = 13
+_TEMPERATURES = (0.7, 1.0, 0.05, 2.5, 1e-4, 300.0)
+_VOCABULARIES = (255, 256, 1000, 1025, 4097, 32_000, 49_152, 65_537, 129_280, 262_145)
+_EXP_ERROR = 2.0**-48  # how far a sound float64 exp, and the division before it, may be off
+
+
+def draft_selector(
+    select: Select,
+    *,
+    top_ks: Sequence[int] = (32, 1, 5, 64),
+    dtypes: Sequence[torch.dtype] = (torch.bfloat16, torch.float32, torch.float16),
+    claims: Claims = (),
+    known_failures: KnownFailures = None,
+) -> Subject:
+    """`select(logits[R, V], top_k, temperature)` gives `(ids, counts)`, as `draft_distribution` does."""
+    sizes, (usual, *others) = positive_ints("top_ks", top_ks), weight_dtypes(dtypes)
+
+    def domain(purpose: Purpose, seed: int, device: torch.device) -> Iterator[Scenario]:
+        make = partial(_Selector, select, seed)
+        if purpose is not Purpose.ANSWERS:
+            yield make(usual, sizes[0] + 301, sizes[0], 0.7, (513,))
+            yield make(usual, 20_000 + sizes[-1], sizes[-1], 1.0, (17,))
+            return
+        for top_k in sizes:
+            for size in (top_k, top_k + 1, 2 * top_k + 3):
+                yield from (make(usual, size, top_k, temperature, (1, 3 * _KINDS)) for temperature in _TEMPERATURES)
+        for dtype in others:
+            yield replace(make(dtype, sizes[0] + 301, sizes[0], 0.7, (1, 8 * _KINDS)), may_refuse=True)
+        yield make(usual, sizes[0] + 101, sizes[0], 0.7, [rows for rows in THRESHOLD_ROWS if rows <= 4097])
+        for turn, size in enumerate(_VOCABULARIES):
+            for top_k in dict.fromkeys([sizes[0], sizes[turn % len(sizes)]]):
+                yield make(usual, max(size, top_k), top_k, _TEMPERATURES[turn % 4], (1, 2 * _KINDS))
+
+    return subject_of(Contract("draft_selector", select, domain), claims, known_failures)
+
+
+def awkward_logits(bits: Seeded, rows: int, size: int, top_k: int, dtype: torch.dtype) -> torch.Tensor:
+    """Rows take turns at the ways in which a selector goes wrong."""
+    logits, first = bits.uniform((rows, size), torch.float32, bound=8), int(bits.integers(0, _KINDS - 1, ()))
+    kinds = [logits[(kind - first) % _KINDS :: _KINDS] for kind in range(_KINDS)]
+
+    def scattered(kind: int, count: int, values: torch.Tensor | float) -> None:
+        places = bits.integers(0, size - 1, (len(kinds[kind]), count))
+        kinds[kind].scatter_(1, places, torch.as_tensor(values, dtype=torch.float32).expand(places.shape))
+
+    scattered(0, 2 * top_k, 8 + bits.uniform((len(kinds[0]), 2 * top_k), torch.float32, bound=4).abs())  # as real rows
+    kinds[1].round_()  # ties everywhere, for the top too
+    kinds[2].clamp_(max=0).mul_(kinds[2] < -7.5).mul_(bits.signs(kinds[2].shape)).clamp_(max=0)  # zeros of both signs
+    kinds[3].fill_(-torch.inf)  # masked, with fewer than top_k tokens left
+    scattered(3, max(1, top_k // 3), bits.uniform((len(kinds[3]), max(1, top_k // 3)), torch.float32))
+    kinds[4].sub_(100)  # all far below zero
+    kinds[5].fill_(1.5)
+    kinds[6][:, -top_k:] += 16  # all the best at the end, and the very best last
+    kinds[6][:, -1] = 25
+    kinds[7].mul_(2.0**12 if dtype is torch.float16 else 2.0**100)
+    kinds[8].mul_(2.0**-10)  # nearly uniform, so that neighbours in rank have equal counts
+    scattered(9, 3 * top_k, 9.0)  # a tie at the cut among far-flung ids, with a few above it
+    scattered(9, max(1, top_k // 2), 9.5)
+    kinds[10].mul_(2.0**-20 if dtype is torch.float16 else 2.0**-130)  # subnormal
+    kinds[11][:, size // 2 : size // 2 + 2 * top_k] += 16  # all the best in one tile
+    scattered(12, 1, 8 + 9.0)  # one token takes nearly all, and counts near zero follow
+    return logits.to(dtype)
+
+
+def distribution_by_definition(row: np.ndarray, top_k: int, temperature: float) -> tuple[list[int], list[int]] | None:
+    """In numpy and Python's own integers. None if the last bits of exp could change a count."""
+    contenders = np.flatnonzero(row >= np.partition(row, -top_k)[-top_k])
+    ranked = contenders[np.argsort(-row[contenders], kind="stable")[:top_k]]
+    exact, answers = np.exp((row[ranked] - row[ranked[0]]) / temperature) * 2.0**38, []
+    for factor in (1 - _EXP_ERROR, 1, 1 + _EXP_ERROR):
+        weights = np.rint(exact * factor).astype(np.int64)
+        answers.append((weights << 24) // weights.sum())
+    if not (np.array_equal(answers[0], answers[1]) and np.array_equal(answers[1], answers[2])):
+        return None
+    answers[1][0] += (1 << 24) - answers[1].sum()
+    return np.sort(ranked).tolist(), answers[1][np.argsort(ranked)].tolist()
+
+
+def _named(emitted: Any) -> dict[str, torch.Tensor]:
+    ids, counts = (part.long() if part.dtype is torch.int32 else part for part in emitted)
+    return {"ids": ids, "counts": counts}
+
+
+@dataclass
+class _Selector(Scenario):
+    select: Select
+    seed: int
+    dtype: torch.dtype
+    size: int
+    top_k: int
+    temperature: float
+    rows: Sequence[int]
+    may_refuse: bool = False
+
+    one_right_answer = True
+
+    def __post_init__(self) -> None:
+        self.name = f"{dtype_name(self.dtype)}-V{self.size}-top{self.top_k}-temperature{self.temperature:g}"
+        self.max_rows = self.rows[-1]
+
+    def build(self, device: torch.device, place: Callable[[torch.Tensor], torch.Tensor]) -> Function:
+        select, top_k, temperature = self.select, self.top_k, self.temperature
+        return lambda logits: _named(select(logits, top_k, temperature))
+
+    def draw(self, rows: int, label: str = "") -> Case:
+        logits = awkward_logits(Seeded(self.seed, self.name, rows, label), rows, self.size, self.top_k, self.dtype)
+        answers = [
+            distribution_by_definition(row, self.top_k, self.temperature) for row in logits.bfloat16().double().numpy()
+        ]
+        if None in answers:
+            return self.draw(rows, f"{label}, again")
+        return Case((logits,), _named(torch.tensor(answers).unbind(dim=1)))
+
+    def cases(self) -> Iterator[tuple[str, Callable[[], Case]]]:
+        for rows in self.rows:
+            yield f"rows={rows}", partial(self.draw, rows)
+
+    def siblings(self) -> list[Scenario]:
+        return [replace(self, temperature=1.3)]
+
+    def name_of_input(self, number: int) -> str:
+        return "logits"

@@ -1,0 +1,65 @@
+"""Loads a Hugging Face causal model from a folder or by name. Nothing is unpickled, and no remote code runs."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samebits.errors import InputError
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str  # of a folder, only the last part
+    model: Any
+    tokenizer: Any
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.get_output_embeddings().weight.shape[0]
+
+    @property
+    def max_positions(self) -> int | None:
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def tokenizer_digest(self) -> str:
+        return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
+
+    def read(self, tokens: torch.Tensor, cache: Any, last: int | torch.Tensor, **options: Any) -> tuple[Any, Any]:
+        """One step: the output, with logits for the `last` tokens, and the cache to pass to the next step."""
+        # transformers is renaming this argument and this field.
+        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        output = self.model(input_ids=tokens, use_cache=True, logits_to_keep=last, **{name: cache}, **options)
+        cache = output.get(name)
+        if cache is None:
+            raise InputError(f"{self.name} keeps no key-value cache, which samebits needs")
+        return output, cache
+
+
+def load_pretrained(name: str, device: str, dtype: str = "auto") -> Pretrained:
+    if dtype not in DTYPES:
+        raise InputError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the hub, transformers and safetensors each have their own kinds
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{name} cannot be loaded as a causal language model: {cause}") from error
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random")
+    shown = Path(name).resolve().name if Path(name).exists() else name
+    return Pretrained(shown, model.to(device).requires_grad_(False).eval(), tokenizer)

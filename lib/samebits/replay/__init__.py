@@ -1,0 +1,1 @@
+"""Speculative decoding, scored offline: draft distributions, captures, anchors and scores."""
