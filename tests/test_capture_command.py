@@ -1,5 +1,6 @@
 import json
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -30,7 +31,8 @@ def test_plain_prompts_as_people_save_them(tmp_path, saved):
 
 @pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.txt"])
 def test_json_lines_as_people_save_them(tmp_path, name):
-    saved = '\ufeff{ "Prompt": "a\u2028b", "family": " code ", "source": 17, "id": 1}\r\n\r\n{"text": "c", "split": "dev", "sources": ["y", "x"]}'
+    saved = '\ufeff{ "Prompt": "a\u2028b", "family": " code ", "source": 17, "id": 1}\r\n\r\n'
+    saved += '{"text": "c", "split": "dev", "sources": ["y", "x"]}'
     assert prompts_of(tmp_path, saved, name) == [
         ("a\u2028b", "code", "default", ("17",)),
         ("c", "default", "dev", ("x", "y")),
@@ -125,14 +127,22 @@ def test_draws_follow_the_tempered_distribution(model):
     assert (tokens.bincount() - count * (logits / 0.5).softmax(dim=0)).abs().max() <= 1
 
 
-def test_a_model_drafting_for_itself_is_nearly_always_accepted(captured):
+def test_a_model_as_drafter_scores_what_its_logits_give(captured, model):
+    accepted = []
+    for info, data in Capture(captured / "first").read({0, 1, 2}):
+        logits = model.model(data.tokens[None].long()).logits[0, info.gen_start - 1 : -1].bfloat16().double() / 0.7
+        kept = logits.sort(dim=1, descending=True, stable=True).indices[:, :32]
+        q = torch.zeros_like(logits).scatter(1, kept, logits.gather(1, kept).softmax(dim=1))
+        ratios = (q.gather(1, data.tokens[info.gen_start :, None].long())[:, 0] / data.logprobs.exp()).clamp(max=1)
+        accepted += [float(ratios[first : first + 5].cumprod(0).sum()) for first in range(1, len(ratios) - 4)]
     run = samebits(
         captured, "replay", "first", "--drafter", MODEL, "--stride", "1", "--dtype", "float32", "--device", "cpu"
     )
     run.assert_verdict("pass")
-    assert (
-        run.receipt["replay"]["scores"]["overall"]["sampled"]["mean"] > 4.3
-    )  # q is still rounded and cut to 32 tokens
+    overall = run.receipt["replay"]["scores"]["overall"]
+    assert overall["anchors"] == len(accepted)
+    # A logit on the edge of a bfloat16 step may round the other way in a pass of another shape.
+    assert overall["sampled"]["mean"] == pytest.approx(sum(accepted) / len(accepted), abs=0.02)
     assert "rivers" not in json.dumps(run.receipt)
 
 
@@ -140,7 +150,7 @@ def test_a_model_with_other_tokens_is_refused(captured, model):
     target = Capture(captured / "first").manifest.target
     for change in ({"vocab_size": 50_257}, {"tokenizer": "0" * 64}):
         with pytest.raises(InputError, match="another vocabulary"):
-            ModelDrafter(model, target.model_copy(update=change))
+            ModelDrafter(model, replace(target, **change))
 
 
 @pytest.mark.gpu

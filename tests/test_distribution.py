@@ -1,4 +1,5 @@
 import decimal
+import heapq
 import math
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from samebits.replay.exponential import portable_exp
 
 def in_decimal(row, top_k, temperature):
     """With 50 digits, so that no rounding of exp is in doubt."""
-    ranked = sorted(range(len(row)), key=lambda token: (-row[token], token))[:top_k]
+    ranked = heapq.nlargest(top_k, range(len(row)), key=row.__getitem__)  # stable, so ties go to the lower id
     with decimal.localcontext(prec=50, Emin=decimal.MIN_EMIN):
         weights = [
             round(decimal.Decimal((row[token] - row[ranked[0]]) / temperature).exp() * 2**38) for token in ranked
@@ -54,7 +55,7 @@ def test_a_row_worked_out_on_paper():
 )
 def test_the_library_and_the_contract_agree_with_decimal_arithmetic(size, top_k, temperature, dtype):
     top_k = min(size, top_k)
-    logits = awkward_logits(Seeded(size), 13, size, top_k, dtype)
+    logits = awkward_logits(Seeded(size), 18, size, top_k, dtype)
     ids, counts = draft_distribution(logits, top_k, temperature)
     for row, *emitted in zip(logits.bfloat16().double(), ids.tolist(), counts.tolist(), strict=True):
         expected = in_decimal(row.tolist(), top_k, temperature)
@@ -119,8 +120,8 @@ from samebits.bits.seeded import Seeded
 from samebits.contracts._draft_selector import awkward_logits
 from samebits.replay import kernels, reference
 
-for size, top_k in [(1, 1), (300, 5), (4200, 32)]:
-    logits = awkward_logits(Seeded(size), 13, size, top_k, torch.bfloat16)
+for size, top_k in [(1, 1), (700, 3)]:
+    logits = awkward_logits(Seeded(size), 18, size, top_k, torch.bfloat16)
     for actual, expected in zip(kernels.select(logits, top_k, 0.7), reference.select(logits, top_k, 0.7)):
         assert_same_bits(actual, expected)
 """

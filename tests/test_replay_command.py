@@ -201,7 +201,7 @@ def test_memory_stays_flat_when_the_capture_grows_tenfold(tmp_path):
     info, data = toy_captures.sampled(toy_captures.chain(600, "wide"), 0, 2000, top_ids=256)  # 4 MiB
 
     def peak_mib(count):
-        copies = ((info.model_copy(update={"id": number}), data) for number in range(count))
+        copies = ((replace(info, id=number), data) for number in range(count))
         folder = toy_captures.write(tmp_path / str(count), 600, copies, top_ids=256)
         child = subprocess.Popen(
             [*COMMAND, "replay", folder, "--drafter", "flat.py", "--device", "cpu"], cwd=tmp_path, env=environment()

@@ -18,9 +18,10 @@ from samebits.contracts._subjects import Claims, KnownFailures, positive_ints, s
 
 Select = Callable[[torch.Tensor, int, float], tuple[torch.Tensor, torch.Tensor]]
 
-_KINDS = 13
+_KINDS = 18
 _TEMPERATURES = (0.7, 1.0, 0.05, 2.5, 1e-4, 300.0)
 _VOCABULARIES = (255, 256, 1000, 1025, 4097, 32_000, 49_152, 65_537, 129_280, 262_145)
+_LOWEST = dict.fromkeys((torch.bfloat16, torch.float32), torch.finfo(torch.bfloat16).min) | {torch.float16: -65504.0}
 _EXP_ERROR = 2.0**-48  # how far a sound float64 exp, and the division before it, may be off
 
 
@@ -54,7 +55,9 @@ def draft_selector(
     return subject_of(Contract("draft_selector", select, domain), claims, known_failures)
 
 
-def awkward_logits(bits: Seeded, rows: int, size: int, top_k: int, dtype: torch.dtype) -> torch.Tensor:
+def awkward_logits(
+    bits: Seeded, rows: int, size: int, top_k: int, dtype: torch.dtype, temperature: float = 0.7
+) -> torch.Tensor:
     """Rows take turns at the ways in which a selector goes wrong."""
     logits, first = bits.uniform((rows, size), torch.float32, bound=8), int(bits.integers(0, _KINDS - 1, ()))
     kinds = [logits[(kind - first) % _KINDS :: _KINDS] for kind in range(_KINDS)]
@@ -79,6 +82,16 @@ def awkward_logits(bits: Seeded, rows: int, size: int, top_k: int, dtype: torch.
     kinds[10].mul_(2.0**-20 if dtype is torch.float16 else 2.0**-130)  # subnormal
     kinds[11][:, size // 2 : size // 2 + 2 * top_k] += 16  # all the best in one tile
     scattered(12, 1, 8 + 9.0)  # one token takes nearly all, and counts near zero follow
+    for row in kinds[13]:  # all the best in one lane
+        row[size % 3 % size :: min(1024, 1 << max(0, (size // top_k).bit_length() - 1))] += 16
+    kinds[14].copy_(torch.where(kinds[14] < 0, -torch.inf, _LOWEST[dtype]))  # masked in two ways
+    scattered(14, 1, 0.0)
+    kinds[15].sign_().mul_(2.0**-149)  # zeros only once they are rounded
+    kinds[16].mul_(2.0**-22)  # so small beside the top that float32 cannot hold the difference
+    scattered(16, 1, min(1.0, temperature))
+    kinds[17].fill_(-torch.inf)  # a tie for the top, whose split the faintest weights decide
+    scattered(17, 2, -temperature * (25.5 + bits.uniform((len(kinds[17]), 2), torch.float32, bound=2)))
+    scattered(17, 2, 0.0)
     return logits.to(dtype)
 
 
@@ -123,7 +136,9 @@ class _Selector(Scenario):
         return lambda logits: _named(select(logits, top_k, temperature))
 
     def draw(self, rows: int, label: str = "") -> Case:
-        logits = awkward_logits(Seeded(self.seed, self.name, rows, label), rows, self.size, self.top_k, self.dtype)
+        logits = awkward_logits(
+            Seeded(self.seed, self.name, rows, label), rows, self.size, self.top_k, self.dtype, self.temperature
+        )
         answers = [
             distribution_by_definition(row, self.top_k, self.temperature) for row in logits.bfloat16().double().numpy()
         ]

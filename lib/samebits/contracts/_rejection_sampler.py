@@ -35,18 +35,28 @@ class Toy:
     size: int  # V
     likeness: float  # how much of q is p
     sparse: bool = False  # p and q each leave out tokens, as after top-k
+    flat: bool = False  # every token has a share, and is counted with the others of its id modulo `support`
+    skew: tuple[float, float] = (
+        1,
+        1,
+    )  # the first token's weight is multiplied by this, in p and in what differs from it
     bias: float = BIAS  # the smallest that its trial is sure to find
 
 
 _TOYS = (
     Toy("far", 1, 5, 5, 0.0),
     Toy("truncated", 1, 5, 8, 0.5, sparse=True),
+    Toy("peaked", 1, 2, 2, 0.0, skew=(40, 1000)),
+    Toy("nearly-equal", 1, 2, 2, 0.93, skew=(7, 1)),
+    Toy("forbidden", 1, 2, 2, 0.0, skew=(0, 1)),
     Toy("ordinary", 2, 3, 3, 0.5),
     Toy("close", 3, 2, 4, 0.9),
     Toy("equal", 2, 3, 4, 1.0, sparse=True, bias=0.03),
     Toy("deep", 5, 2, 2, 0.8, bias=0.03),
+    Toy("deep-and-overconfident", 5, 2, 2, 0.0, skew=(3, 100), bias=0.03),
     Toy("deeper", 8, 2, 3, 0.9, bias=0.1),
     Toy("wide", 2, 3, 2051, 0.3, bias=0.1),
+    Toy("flat", 1, 4, 16_384, 0.0, flat=True, skew=(1, 100), bias=0.15),
     Toy("real-vocabulary", 1, 3, 129_280, 0.0, bias=0.35),
 )
 
@@ -110,7 +120,11 @@ class _Sampler(Scenario):
         tables = []
         for position in range(toy.depth + 1):
             shape = (_CONTEXTS * toy.support**position, toy.support)
-            p, other = (exact(truncated(bits.integers(8, 64, shape).float() ** 2)) for _ in range(2))
+            spread = 0 if toy.skew != (1, 1) else 28  # a skewed toy keeps to its ratio
+            weights = [bits.integers(36 - spread, 38 + spread, shape).float() ** 2 for _ in toy.skew]
+            for of_side, skew in zip(weights, toy.skew, strict=True):
+                of_side[:, 0] *= skew
+            p, other = (exact(truncated(of_side)) for of_side in weights)
             tables.append((p, exact(truncated(toy.likeness * p + (1 - toy.likeness) * other))))
         return tables
 
@@ -122,14 +136,25 @@ class _Sampler(Scenario):
         """The inputs, and each row's context."""
         toy, bits = self.toy, Seeded(self.seed, self.name, rows, label)
         context = prefix = bits.integers(0, _CONTEXTS - 1, (rows,))
-        p, q, drafts = torch.zeros(rows, toy.depth + 1, toy.size), torch.zeros(rows, toy.depth, toy.size), []
-        for position, (target, drafter) in enumerate(self._tables):
-            p[:, position, self._tokens] = target[prefix]
-            if position < toy.depth:
-                q[:, position, self._tokens] = drafter[prefix]
-                drafts.append(_drawn(drafter[prefix], bits))
+        p, q, drafts = (list[torch.Tensor]() for _ in range(3))
+        for target, drafter in self._tables:
+            p.append(target[prefix])
+            if len(drafts) < toy.depth:
+                q.append(drafter[prefix])
+                drafts.append(_drawn(q[-1], bits))
                 prefix = prefix * toy.support + drafts[-1]
-        return (self._tokens[torch.stack(drafts, dim=1)], q, p, int(bits.integers(0, (1 << 31) - 1, ()))), context
+        drafted, copies = torch.stack(drafts, dim=1), toy.size // toy.support
+        tokens = (
+            drafted + toy.support * bits.integers(0, copies - 1, drafted.shape) if toy.flat else self._tokens[drafted]
+        )
+
+        def widened(parts: list[torch.Tensor]) -> torch.Tensor:
+            narrow = torch.stack(parts, dim=1)
+            if toy.flat:
+                return (narrow / copies).repeat(1, 1, copies)
+            return torch.zeros(*narrow.shape[:2], toy.size).index_copy_(2, self._tokens, narrow)
+
+        return (tokens, widened(q), widened(p), int(bits.integers(0, (1 << 31) - 1, ()))), context
 
     def draw(self, rows: int, label: str = "") -> Case:
         return Case(self._round(rows, label)[0])
@@ -146,6 +171,27 @@ class _Sampler(Scenario):
                 for rows, bias in ((1, 0.2), (7, 0.1), (65, 0.05))
             )
         yield f"rows={most}", partial(self._trial, run, most, toy.bias)
+        if toy.name == "forbidden":
+            yield "independent-rows", partial(self._twins, run)
+
+    def _twins(self, run: Callable[[Inputs], Snapshot]) -> None:
+        """Among copies of one row, those a power of two apart must agree no more often than any others."""
+        (drafts, q, p, seed), _ = self._round(1, "twins")
+        p = torch.full_like(p, 1 / 2)
+        q = torch.zeros_like(q).scatter(2, drafts[..., None], 1)  # so that accepting is a coin toss
+        inputs = (*(part.repeat_interleave(2 * _FULL_BATCH, dim=0) for part in (drafts, q, p)), seed)
+        emitted, pairs = _well_formed(run(inputs), inputs), _FULL_BATCH
+
+        def agreement(rows: torch.Tensor, lag: int) -> float:
+            first, second = rows.view(-1, 2, lag, rows.shape[1]).unbind(dim=1)
+            return float((first == second).all(dim=2).double().mean())
+
+        by_chance = agreement(emitted[Seeded(self.seed, "twins").permutation(len(emitted))], 1)
+        for lag in (1 << power for power in range(pairs.bit_length())):
+            if (found := agreement(emitted, lag)) > by_chance + 2 * math.sqrt(math.log(2 / FALSE_ALARM) / (2 * pairs)):
+                raise Fault(
+                    f"rows {lag:,} apart share their randomness: {found:.0%} agree, and by chance {by_chance:.0%} do"
+                )
 
     def _trial(self, run: Callable[[Inputs], Snapshot], rows: int, bias: float) -> None:
         target = torch.full((_CONTEXTS,), 1 / _CONTEXTS, dtype=torch.float64)
@@ -171,7 +217,7 @@ class _Sampler(Scenario):
 
     def _continued(self, emitted: torch.Tensor, prefix: torch.Tensor, bits: Seeded) -> torch.Tensor:
         """Each row's cell, once the target has filled in the positions that the sampler left."""
-        places = torch.searchsorted(self._tokens, emitted)
+        places = emitted % self.toy.support if self.toy.flat else torch.searchsorted(self._tokens, emitted)
         for position, (p, _) in enumerate(self._tables):
             chosen = torch.where(emitted[:, position] < 0, _drawn(p[prefix], bits), places[:, position])
             prefix = prefix * self.toy.support + chosen

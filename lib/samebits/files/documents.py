@@ -1,24 +1,28 @@
-"""Reads samebits' own JSON documents into typed records, refusing what does not fit."""
+"""Reads samebits' own JSON documents into dataclasses, refusing what does not fit their annotations."""
 
 from __future__ import annotations
 
+import json
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import cache
 from pathlib import Path
-from typing import TypeVar
-
-from pydantic import BaseModel, ConfigDict, ValidationError
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from samebits.errors import InputError
 
 MAX_BYTES = 256 << 20
+Record = TypeVar("Record")
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(
-        strict=True, frozen=True, allow_inf_nan=False, populate_by_name=True, serialize_by_alias=True
-    )
+@dataclass(frozen=True)
+class Rule:
+    """For use in `Annotated`."""
 
-
-AnyRecord = TypeVar("AnyRecord", bound=Record)
+    wanted: str
+    holds: Callable[[Any], object]
 
 
 def read_document(path: Path) -> bytes:
@@ -27,17 +31,48 @@ def read_document(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def parse(kind: type[AnyRecord], content: bytes, path: Path) -> AnyRecord:
+def parse(kind: type[Record], content: bytes, path: Path) -> Record:
     try:
-        return kind.model_validate_json(content.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text") from error
-    except ValidationError as error:
-        first = error.errors()[0]  # without the value, which may be private
-        raise InputError(
-            f"{path} cannot be used: {'.'.join(map(str, first['loc'])) or 'JSON'}: {first['msg']}"
-        ) from None
+        return as_record(kind, json.loads(content))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be used: {error}") from error
 
 
-def serialize(record: Record) -> bytes:
-    return record.model_dump_json(indent=1).encode() + b"\n"
+def serialize(record: Any) -> bytes:
+    return json.dumps(asdict(record), indent=1).encode() + b"\n"
+
+
+def as_record(kind: Any, value: Any, where: str = "the document") -> Any:
+    """Every field must be there. Messages give no value, since it may be private."""
+
+    def require(holds: object, wanted: str) -> None:
+        if not holds:
+            raise ValueError(f"{where} must be {wanted}")
+
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        value = as_record(arguments[0], value, where)
+        require(arguments[1].holds(value), arguments[1].wanted)
+    elif origin is Literal:
+        require(value in arguments, repr(arguments[0]))
+    elif origin in (Union, UnionType):  # only ever X | None
+        return None if value is None else as_record(arguments[0], value, where)
+    elif origin is tuple:
+        require(isinstance(value, list), "a list")
+        return tuple(as_record(arguments[0], item, f"an entry of {where}") for item in value)
+    elif origin is dict:
+        require(isinstance(value, dict), "an object")
+        return {key: as_record(arguments[1], item, key) for key, item in value.items()}
+    elif isinstance(kind, type) and is_dataclass(kind):
+        require(isinstance(value, dict), "an object")
+        return kind(**{name: as_record(field, value.get(name, ...), name) for name, field in _fields_of(kind).items()})
+    elif kind is float:
+        require(type(value) is int or (type(value) is float and math.isfinite(value)), "a finite number")
+    elif kind is not Any:
+        require(type(value) is kind, f"of type {kind.__name__}")
+    return value
+
+
+@cache
+def _fields_of(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)

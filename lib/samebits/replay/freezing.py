@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field
 
 from samebits.errors import InputError
-from samebits.files.documents import Record, parse, read_document
+from samebits.files.documents import as_record, parse, read_document
 from samebits.replay.intervals import estimates
 from samebits.replay.population import Population
 from samebits.replay.records import Count, Digest
@@ -18,7 +18,8 @@ from samebits.replay.scores import ARMS
 from samebits.replay.scoring import RequestScore
 
 
-class FrozenPopulation(Record):
+@dataclass(frozen=True, kw_only=True)
+class FrozenPopulation:
     digest: Digest
     anchors: Count
     sequences: Count
@@ -33,37 +34,41 @@ class FrozenPopulation(Record):
         )  # fmt: skip
 
 
-class Identities(Record):
+@dataclass(frozen=True, kw_only=True)
+class Identities:
     capture: Digest
     split: str | None
     drafter: dict[str, str]
-    policy: dict[str, int | float]
+    policy: dict[str, float]
 
 
-class FrozenRequest(Record):
+@dataclass(frozen=True, kw_only=True)
+class FrozenRequest:
     sequence: Count
     anchors: Count
     sampled: float
     greedy: float
 
 
-class FrozenScores(Record, extra="allow"):
-    by_request: list[FrozenRequest]
-
-
-class Frozen(Record):
-    format: Literal["samebits.replay/1"] = Field(default="samebits.replay/1", alias="schema")
+@dataclass(frozen=True, kw_only=True)
+class Frozen:
+    schema: Literal["samebits.replay/1"] = "samebits.replay/1"
     population: FrozenPopulation
     identities: Identities
     q_digest: Digest
-    scores: FrozenScores
+    scores: dict[str, Any]
+
+    @property
+    def requests(self) -> tuple[FrozenRequest, ...]:
+        return as_record(tuple[FrozenRequest, ...], self.scores.get("by_request"), "by_request")
 
 
 def read_frozen(path: Path) -> Frozen:
     frozen = parse(Frozen, read_document(path), path)
-    if "format" not in frozen.model_fields_set:
-        raise InputError(f"{path} has no schema, so it is not a frozen replay")
-    requests, population = frozen.scores.by_request, frozen.population
+    try:
+        requests, population = frozen.requests, frozen.population
+    except ValueError as error:
+        raise InputError(f"{path} cannot be used: {error}") from error
     if (len(requests), sum(request.anchors for request in requests)) != (population.sequences, population.anchors):
         raise InputError(f"{path} contradicts itself: its requests do not add up to its population")
     return frozen
@@ -100,7 +105,7 @@ def _changes(before: dict[str, Any], after: dict[str, Any], absent: object) -> I
 def paired_difference(frozen: Frozen, scores: Sequence[RequestScore], cluster_of: dict[int, int]) -> dict[str, Any]:
     """Accepted drafts per anchor, now less frozen, on the same population."""
     anchors = np.array([len(score.request.anchors) for score in scores])
-    before = np.array([[getattr(request, arm) for arm in ARMS] for request in frozen.scores.by_request])
+    before = np.array([[getattr(request, arm) for arm in ARMS] for request in frozen.requests])
     now = np.array([score.accepted for score in scores]) / anchors[:, None]
     clusters = np.array([cluster_of[score.request.info.id] for score in scores])
     return dict(zip(ARMS, estimates((now - before) * anchors[:, None], anchors, clusters), strict=True))

@@ -3,64 +3,69 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field
 
-from samebits.files.documents import Record
+from samebits.files.documents import Rule
 
 MANIFEST = "manifest.json"
 TAP_WINDOW = 128
-MOST_STORED_IDS = 1024
 
-Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Label = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(ge=0)]
-Positive = Annotated[int, Field(gt=0)]
+Digest = Annotated[str, Rule("a SHA-256 in hex", re.compile(r"[0-9a-f]{64}").fullmatch)]
+Label = Annotated[str, Rule("text", len)]
+Count = Annotated[int, Rule("from 0 to 2^48", lambda number: 0 <= number <= 1 << 48)]
+Length = Annotated[int, Rule("from 1 to 2^24", lambda number: 0 < number <= 1 << 24)]
 
 
-class StoredFile(Record):
-    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # so that it cannot leave the folder
+@dataclass(frozen=True, kw_only=True)
+class StoredFile:
+    name: Annotated[str, Rule("that of a file in this folder", re.compile(r"\w[\w.-]*").fullmatch)]
     bytes: Count
     sha256: Digest
 
 
-class Shard(Record):
+@dataclass(frozen=True, kw_only=True)
+class Shard:
     tensors: StoredFile
     sidecar: StoredFile
 
 
-class Target(Record):
+@dataclass(frozen=True, kw_only=True)
+class Target:
     name: str
     revision: str | None = None
     dtype: str
-    vocab_size: Positive
+    vocab_size: Length
     tokenizer: Digest | None = None
 
 
-class Manifest(Record):
-    format: Literal["samebits.capture/1"] = Field(default="samebits.capture/1", alias="schema")
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    schema: Literal["samebits.capture/1"] = "samebits.capture/1"
     target: Target
-    temperature: Annotated[float, Field(gt=0)]
+    temperature: Annotated[float, Rule("positive", lambda number: number > 0)]
     seed: int
-    top_ids: Annotated[int, Field(gt=0, le=MOST_STORED_IDS)]
+    top_ids: Annotated[int, Rule("from 1 to 1,024", lambda count: 0 < count <= 1024)]
     tap_layers: tuple[Count, ...] = ()
     shards: tuple[Shard, ...] = ()
 
 
-class SequenceInfo(Record):
+@dataclass(frozen=True, kw_only=True)
+class SequenceInfo:
     id: Count  # its place among the prompts, which fixes the order of anchors
     split: Label
     family: Label
-    sources: Annotated[tuple[Label, ...], Field(min_length=1)]
-    gen_start: Positive
-    length: Positive
+    sources: Annotated[tuple[Label, ...], Rule("a list with at least one", len)]
+    gen_start: Length
+    length: Length
     tokens_sha256: Digest
 
 
-class Sidecar(Record):
+@dataclass(frozen=True, kw_only=True)
+class Sidecar:
     sequences: tuple[SequenceInfo, ...]
 
 

@@ -12,7 +12,6 @@ from samebits.replay.drafters import Drafter, DrafterFault
 from samebits.replay.freezing import (
     Frozen,
     FrozenPopulation,
-    FrozenScores,
     Identities,
     identity_changes,
     paired_difference,
@@ -54,7 +53,7 @@ class Replay:
         identities = Identities(
             capture=self.capture.digest, split=self.split, drafter=self.drafter.identity, policy=asdict(self.policy)
         )
-        facts: dict[str, Any] = {"population": population.model_dump(), "identities": identities.model_dump()}
+        facts: dict[str, Any] = {"population": asdict(population), "identities": asdict(identities)}
         result.facts["replay"] = facts
         differences = population_changes(against.population, population) if against else []
         if against:
@@ -97,5 +96,4 @@ class Replay:
         if against and not differences:
             facts["against"]["same_q"] = against.q_digest == facts["q_digest"]
             facts["against"]["difference"] = paired_difference(against, scores, cluster_of)
-        summary = FrozenScores.model_validate(facts["scores"])
-        return Frozen(population=population, identities=identities, q_digest=facts["q_digest"], scores=summary)
+        return Frozen(population=population, identities=identities, q_digest=facts["q_digest"], scores=facts["scores"])

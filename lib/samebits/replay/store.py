@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import safetensors.torch
@@ -61,7 +61,7 @@ def write_capture(
             flush()
     if infos:
         flush()
-    write_atomically(folder / MANIFEST, serialize(settings.model_copy(update={"shards": tuple(shards)})))
+    write_atomically(folder / MANIFEST, serialize(replace(settings, shards=tuple(shards))))
 
 
 class Capture:
@@ -73,8 +73,6 @@ class Capture:
             raise InputError(f"{folder} has no {MANIFEST}: {cause}" if folder.is_dir() else f"{folder} is not a folder")
         self._folder = folder
         self.manifest = parse(Manifest, read_document(folder / MANIFEST), folder / MANIFEST)
-        if "format" not in self.manifest.model_fields_set:
-            raise InputError(f"{folder / MANIFEST} has no schema, so it is not a capture's manifest")
         self._infos = [
             parse(Sidecar, self._read(shard.sidecar), folder / shard.sidecar.name).sequences
             for shard in self.manifest.shards
@@ -87,7 +85,7 @@ class Capture:
     @property
     def digest(self) -> str:
         """Covers the settings and every file, but not the order in which the shards are listed."""
-        settings = serialize(self.manifest.model_copy(update={"shards": ()}))
+        settings = serialize(replace(self.manifest, shards=()))
         files = {file.name: file.sha256 for shard in self.manifest.shards for file in (shard.tensors, shard.sidecar)}
         return listing_digest(files | {MANIFEST: hashlib.sha256(settings).hexdigest()})
 
