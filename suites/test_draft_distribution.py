@@ -7,7 +7,7 @@ from samebits import InputError, assert_same_bits, draft_distribution, draft_dra
 from samebits.bits.seeded import Seeded
 from samebits.contracts._draft_selector import awkward_logits
 from samebits.replay import reference
-from samebits.replay.distribution import top_ranked
+from samebits.replay.reference import top_ranked
 
 VOCABULARY, ROWS = 129_280, 39
 

@@ -6,10 +6,11 @@ import torch
 from samebits import assert_same_bits
 from samebits.bits.seeded import Seeded
 from samebits.replay import reference
-from samebits.replay.distribution import top_ranked
 from samebits.replay.drafters import select_from
+from samebits.replay.figures import Selection, TargetRows
 from samebits.replay.records import SequenceData
-from samebits.replay.scores import Selection, TargetRows, score
+from samebits.replay.reference import top_ranked
+from samebits.replay.scores import reference_score, score
 from samebits.timing import on_the_wall
 
 VOCABULARY, DEPTH, TOP_K, TEMPERATURE = 129_280, 5, 32, 0.7
@@ -42,7 +43,7 @@ def test_selection_and_scoring(anchors, race):
         return score(select_from(logits, TOP_K, TEMPERATURE), target, rows)
 
     def peer():
-        return score(select_with_topk(logits), target, rows)
+        return reference_score(select_with_topk(logits), target, rows)
 
     assert_same_bits(ours(), peer())
     half, other_half = logits.clone().chunk(2)

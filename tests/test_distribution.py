@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oracles
-from commands import environment
+from commands import ROOT, environment
 from samebits import InputError, draft_distribution, draft_draw, merge_candidates, shard_candidates
 from samebits.bits.seeded import Seeded
 from samebits.contracts._draft_selector import awkward_logits, distribution_by_definition
@@ -114,18 +114,28 @@ def test_the_sampler_contract_has_its_stated_power():
 
 
 INTERPRETED = """
-import torch
+import torch, toy_captures
 from samebits import assert_same_bits
 from samebits.bits.seeded import Seeded
 from samebits.contracts._draft_selector import awkward_logits
-from samebits.replay import kernels, reference
+from samebits.replay import kernels, reference, score_kernel, scores
+from samebits.replay.drafters import select_from
+from samebits.replay.figures import TargetRows
 
 for size, top_k in [(1, 1), (700, 3)]:
     logits = awkward_logits(Seeded(size), 18, size, top_k, torch.bfloat16)
     for actual, expected in zip(kernels.select(logits, top_k, 0.7), reference.select(logits, top_k, 0.7)):
         assert_same_bits(actual, expected)
+
+p = toy_captures.chain(50, "p", 6)
+target = TargetRows.of(toy_captures.sampled(p, 0, 12, top_ids=5)[1], "cpu")
+rows = torch.arange(1, 10)[:, None] + torch.arange(3)
+selection = select_from((p.log() + toy_captures.chain(50, "noise", 3).log())[target.tokens[rows - 1]], 7, 1.0)
+assert_same_bits(score_kernel.score(selection, target, rows), scores.reference_score(selection, target, rows))
 """
 
 
 def test_the_triton_kernels_in_the_interpreter():
-    subprocess.run([sys.executable, "-c", INTERPRETED], env=environment(TRITON_INTERPRET="1"), check=True)
+    subprocess.run(
+        [sys.executable, "-c", INTERPRETED], env=environment(TRITON_INTERPRET="1"), cwd=ROOT / "tests", check=True
+    )

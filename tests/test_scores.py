@@ -18,9 +18,10 @@ import toy_captures
 from commands import ROOT, environment
 from samebits.replay.chaining import free_running
 from samebits.replay.drafters import select_from
+from samebits.replay.figures import METRICS, ONE, TargetRows
 from samebits.replay.intervals import estimates
 from samebits.replay.population import Population, clusters_of
-from samebits.replay.scores import METRICS, ONE, TargetRows, score
+from samebits.replay.scores import score
 
 SIZE, DEPTH = 3, 2
 P = toy_captures.chain(SIZE, "target")

@@ -23,7 +23,7 @@ def draft_distribution(
     `bias` is added in float32 first. While a graph is captured, a row that would be refused gets counts of -1.
     """
     require_policy(top_k, temperature)
-    ids, counts = unchecked_distribution(rounded_logits(logits, bias), top_k, temperature)
+    ids, counts, _ = unchecked_distribution(rounded_logits(logits, bias), top_k, temperature)
     if not (counts.is_cuda and torch.cuda.is_current_stream_capturing()):
         require_usable(counts)
     return ids, counts
@@ -35,7 +35,7 @@ def shard_candidates(
     """What one rank contributes, from its slice of the vocabulary, which starts at `first_id`."""
     require_policy(top_k, 1.0)
     rounded = rounded_logits(logits, bias)
-    ids, _ = unchecked_distribution(rounded, top_k, 1.0)
+    ids, *_ = unchecked_distribution(rounded, top_k, 1.0)
     return ids + first_id, rounded.gather(-1, ids)
 
 
@@ -49,11 +49,6 @@ def merge_candidates(
     logits = torch.cat([logits for _, logits in candidates], dim=-1).gather(-1, order)
     places, counts = draft_distribution(logits, top_k, temperature)
     return ids.gather(-1, places), counts
-
-
-def top_ranked(ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The id with the largest value; of equals, the lowest."""
-    return ids.gather(-1, values.argmax(dim=-1, keepdim=True)).squeeze(-1)
 
 
 def require_policy(top_k: int, temperature: float) -> None:
@@ -79,8 +74,8 @@ def rounded_logits(logits: torch.Tensor, bias: torch.Tensor | None = None) -> to
     return (logits if bias is None else logits.float() + bias.float()).detach().bfloat16()
 
 
-def unchecked_distribution(rounded: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """Never waits for the card: a row that should be refused gets counts of -1."""
+def unchecked_distribution(rounded: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, ...]:
+    """Ids, counts and argmax. It never waits for the card: a row that should be refused gets counts of -1."""
     size, select = rounded.shape[-1], reference.select
     top_k = min(top_k, size)
     if rounded.is_cuda and rounded.numel():
@@ -88,5 +83,5 @@ def unchecked_distribution(rounded: torch.Tensor, top_k: int, temperature: float
 
         if top_k <= kernels.MOST_KEPT and size <= kernels.MOST_TOKENS:
             select = kernels.select
-    ids, counts = select(rounded.reshape(-1, size), top_k, float(temperature))
-    return ids.view(*rounded.shape[:-1], top_k), counts.view(*rounded.shape[:-1], top_k)
+    parts = select(rounded.reshape(-1, size), top_k, float(temperature))
+    return tuple(part.view((*rounded.shape[:-1], *part.shape[1:])) for part in parts)

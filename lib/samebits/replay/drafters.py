@@ -14,10 +14,10 @@ from samebits.bits.digest import tensor_digest
 from samebits.errors import InputError
 from samebits.files.python_files import import_file, split_target, user_source_digest
 from samebits.models.pretrained import Pretrained, load_pretrained
-from samebits.replay.distribution import rounded_logits, top_ranked, unchecked_distribution
+from samebits.replay.distribution import rounded_logits, unchecked_distribution
+from samebits.replay.figures import Selection
 from samebits.replay.records import TAP_WINDOW, SequenceData, SequenceInfo, Target
-from samebits.replay.reference import TOTAL
-from samebits.replay.scores import Selection
+from samebits.replay.reference import TOTAL, top_ranked
 
 _TOKENS_AT_ONCE = 512  # fixed, so that --batch-size cannot change a model's logits
 
@@ -86,9 +86,7 @@ def load_drafter(name: str, target: Target, device: str, dtype: str) -> Drafter:
 
 
 def select_from(logits: torch.Tensor, top_k: int, temperature: float) -> Selection:
-    rounded = rounded_logits(logits)
-    ids, counts = unchecked_distribution(rounded, top_k, temperature)
-    return Selection(ids, counts, top_ranked(ids, rounded.gather(-1, ids)))
+    return Selection(*unchecked_distribution(rounded_logits(logits), top_k, temperature))
 
 
 def _require_vocabulary(size: int, target: Target) -> None:

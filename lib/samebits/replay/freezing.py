@@ -11,10 +11,10 @@ import numpy as np
 
 from samebits.errors import InputError
 from samebits.files.documents import as_record, parse, read_document
+from samebits.replay.figures import ARMS
 from samebits.replay.intervals import estimates
 from samebits.replay.population import Population
 from samebits.replay.records import Count, Digest
-from samebits.replay.scores import ARMS
 from samebits.replay.scoring import RequestScore
 
 

@@ -74,7 +74,7 @@ def _best(ranks: tl.tensor, places: tl.tensor, top_k: tl.tensor, KEPT: tl.conste
 def _exp(x: tl.tensor) -> tl.tensor:
     """portable_exp, step for step."""
     x = tl.maximum(x, tl.full((), _LOWEST, tl.float64))
-    twos = _rounded(x * tl.full((), _LOG2_E, tl.float64))
+    twos = rounded(x * tl.full((), _LOG2_E, tl.float64))
     rest = (x - twos * tl.full((), _LN2_HIGH, tl.float64)) - twos * tl.full((), _LN2_LOW, tl.float64)
     series = tl.full(x.shape, _TAYLOR[0], tl.float64)
     for term in tl.static_range(1, _TERMS):
@@ -83,7 +83,7 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rounded(x: tl.tensor) -> tl.tensor:
+def rounded(x: tl.tensor) -> tl.tensor:
     """Half to even: at 1.5 * 2^52, float64 has no room for a fraction."""
     shift = tl.full((), 6755399441055744.0, tl.float64)
     return (x + shift) - shift
@@ -91,8 +91,9 @@ def _rounded(x: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["top_k", "temperature_bits"])
 def _select(
-    logits: tl.tensor, maxima: tl.tensor, ids: tl.tensor, counts: tl.tensor, row_stride: tl.tensor, size: tl.tensor,
-    top_k: tl.tensor, temperature_bits: tl.tensor, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, KEPT: tl.constexpr,
+    logits: tl.tensor, maxima: tl.tensor, ids: tl.tensor, counts: tl.tensor, argmax: tl.tensor,
+    row_stride: tl.tensor, size: tl.tensor, top_k: tl.tensor, temperature_bits: tl.tensor,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, KEPT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, blocks, slot = tl.program_id(0).to(tl.int64), tl.cdiv(size, BLOCK), tl.arange(0, KEPT)
     logits += row * row_stride
@@ -112,9 +113,10 @@ def _select(
     usable = tl.abs(largest) < _INFINITY
     difference = tl.where(usable & kept, _value(ranks) - _value(largest), 0.0)
     weights = _exp(difference / temperature_bits.to(tl.int64).to(tl.float64, bitcast=True))
-    weights = tl.where(kept, _rounded(weights * tl.full((), _WEIGHT_ONE, tl.float64)).to(tl.int64), 0)
+    weights = tl.where(kept, rounded(weights * tl.full((), _WEIGHT_ONE, tl.float64)).to(tl.int64), 0)
     shares = weights * _TOTAL // tl.sum(weights)
     shares += tl.where(slot == top, _TOTAL - tl.sum(shares), 0)
+    tl.store(argmax + row, tl.sum(tl.where(slot == top, best, 0)))
     tl.store(ids + row * top_k + slot, best, kept)
     tl.store(counts + row * top_k + slot, tl.where(usable, shares, -1), kept)
 
@@ -125,12 +127,12 @@ def _value(ranks: tl.tensor) -> tl.tensor:
     return tl.where(ranks < 0, -magnitude, magnitude)
 
 
-def select(logits: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """bfloat16 logits [R, V] -> ids and counts [R, top_k]."""
+def select(logits: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, ...]:
+    """bfloat16 logits [R, V] -> ids and counts [R, top_k], and the argmax [R]."""
     words = (logits if logits.stride(1) == 1 else logits.contiguous()).view(torch.int16)
     (rows, size), blocks = words.shape, -(-words.shape[1] // _BLOCK)
     maxima = words.new_empty((rows, blocks))
-    ids, counts = (words.new_empty((rows, top_k), dtype=torch.int64) for _ in range(2))
+    ids, counts, argmax = (words.new_empty(shape, dtype=torch.int64) for shape in ((rows, top_k), (rows, top_k), rows))
     (temperature_bits,) = struct.unpack("q", struct.pack("d", temperature))  # Triton would pass a float as float32
     kept = max(32, 1 << (top_k - 1).bit_length())
     with torch.cuda.device_of(words):
@@ -138,7 +140,7 @@ def select(logits: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.
             words, maxima, words.stride(0), size, _BLOCK, _BLOCKS_PER_PROGRAM
         )
         _select[(rows,)](
-            words, maxima, ids, counts, words.stride(0), size, top_k, temperature_bits,
+            words, maxima, ids, counts, argmax, words.stride(0), size, top_k, temperature_bits,
             _BLOCK, 1024 if blocks <= 1024 else 4096, kept, num_warps=kept // 16, enable_fp_fusion=False,
         )  # fmt: skip
-    return ids, counts
+    return ids, counts, argmax

@@ -43,7 +43,13 @@ def counts_of(values: torch.Tensor, temperature: float) -> torch.Tensor:
     return counts.scatter_add(1, top, TOTAL - counts.sum(dim=1, keepdim=True)).masked_fill(~usable, -1)
 
 
-def select(logits: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """bfloat16 logits [R, V] -> ids and counts [R, top_k]."""
+def select(logits: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, ...]:
+    """bfloat16 logits [R, V] -> ids and counts [R, top_k], and the argmax [R]."""
     ids = narrowed_top_ids(logits, top_k)
-    return ids, counts_of(logits.gather(1, ids), temperature)
+    values = logits.gather(1, ids)
+    return ids, counts_of(values, temperature), top_ranked(ids, values)
+
+
+def top_ranked(ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The id with the largest value; of equals, the lowest."""
+    return ids.gather(-1, values.argmax(dim=-1, keepdim=True)).squeeze(-1)

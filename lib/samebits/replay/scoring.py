@@ -11,9 +11,10 @@ import torch
 
 from samebits.replay.chaining import free_running
 from samebits.replay.drafters import Anchors, Drafter, DrafterFault
+from samebits.replay.figures import ARMS, ONE, TargetRows
 from samebits.replay.population import Request
 from samebits.replay.records import SequenceData
-from samebits.replay.scores import ARMS, ONE, TargetRows, score
+from samebits.replay.scores import score
 from samebits.replay.store import Capture
 
 

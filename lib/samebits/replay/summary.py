@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from samebits.replay.figures import ARMS, METRICS, ONE
 from samebits.replay.intervals import estimates
 from samebits.replay.population import CONTEXTS
-from samebits.replay.scores import ARMS, METRICS, ONE
 from samebits.replay.scoring import RequestScore
 
 
