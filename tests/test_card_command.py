@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -125,7 +126,9 @@ def test_a_bad_call_exits_with_2(tmp_path, arguments):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=lambda how: how.name)
 def test_a_stopped_run_leaves_no_pass_and_no_process(tmp_path, how):
     (tmp_path / "receipt.json").write_text('{"verdict": "pass"}')
-    process = psutil.Popen([*COMMAND, "card", "--device", "cpu", "--out", tmp_path], env=environment())
+    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs inherit "ignore"
+    command = [*COMMAND, "card", "--device", "cpu", "--out", tmp_path]
+    process = psutil.Popen(command, env=environment(), preexec_fn=heed_interrupts)
     while not (workers := process.children()):
         assert process.poll() is None
         time.sleep(0.1)

@@ -9,7 +9,7 @@ import pytest
 from samebits.card.devices import choose_device
 from samebits.checks.judge import Job, Judge, where_defined
 from samebits.checks.subject import Subject
-from samebits.verdict import Status
+from samebits.verdict import Outcome, Status
 
 
 def tests_for(subject: Subject, device: str | None = None, *, seed: int = 0) -> Callable[..., None]:
@@ -19,14 +19,16 @@ def tests_for(subject: Subject, device: str | None = None, *, seed: int = 0) -> 
     choice, (file, name) = choose_device(device), where_defined(subject)
     judge = Judge(subject, Job(name, file, choice.device or "cuda", seed))
     checks = {check.name: check for check in judge.checks}
-    misplaced = {outcome.name: outcome for outcome in judge.misplaced_known_failures()}
+    problems = {outcome.name: outcome for outcome in judge.misplaced_known_failures()}
+    if choice.gap and choice.device:  # a card that torch cannot use must not turn into a quiet pass on the CPU
+        problems["device"] = Outcome(name, "device", Status.NOT_RUN, choice.gap)
 
-    @pytest.mark.parametrize("check", [*misplaced, *checks])
+    @pytest.mark.parametrize("check", [*problems, *checks])
     def test(check: str) -> None:
         __tracebackhide__ = True
         if choice.device is None:
             pytest.skip(str(choice.gap))
-        outcome = misplaced.get(check) or judge.outcome_of(checks[check])
+        outcome = problems.get(check) or judge.outcome_of(checks[check])
         if outcome.status is Status.KNOWN_FAILURE:
             pytest.xfail(outcome.message.partition("\n")[0])
         # pytest shows a skip as green, so a check that could not be made fails.

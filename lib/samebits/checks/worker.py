@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
+import signal
 import sys
 import types
 from dataclasses import asdict, replace
@@ -50,4 +50,4 @@ def serve(reporter: Reporter, jobs: list[Job]) -> None:
 
 if __name__ == "__main__":
     serve(Reporter(sys.argv[1]), [Job(**job) for job in json.loads(sys.argv[2])])
-    os._exit(0)  # a subject's stray threads must not keep the process alive
+    signal.alarm(5)  # a subject's stray threads must not keep the process alive
