@@ -108,3 +108,14 @@ def test_the_ngram_answers_are_those_of_transformers():
 def test_bad_options_are_refused(make, cause):
     with pytest.raises(InputError, match=cause):
         make()
+
+
+def test_a_sampler_is_only_ever_given_distributions():
+    totals = []
+
+    def verify(drafts, q, p, generator):
+        totals.extend(table.sum(dim=2).unique().tolist() for table in (q, p))
+        return torch.cat([drafts, drafts[:, :1]], dim=1)
+
+    samebits.check(contracts.rejection_sampler(verify), "cpu")
+    assert {total for found in totals for total in found} == {1.0}

@@ -73,7 +73,8 @@ def history_independent(rig: Rig) -> Probes:
         yield f"rows={rows}-reused-buffer", partial(reused, rows)
     for rows, other in _FIRST_CALLS:
         yield f"rows={rows}-first-call-{other}", partial(after_a_first_call, rows, other)
-    yield "near-twin", lambda: first_call(drawn(3), _near_twin(drawn(3)), "a call with nearly the same input")
+    if scenario.takes_any_floats:
+        yield "near-twin", lambda: first_call(drawn(3), _near_twin(drawn(3)), "a call with nearly the same input")
     yield "second-instance", beside_a_sibling
 
 
@@ -127,7 +128,7 @@ def inputs_unchanged(rig: Rig) -> Probes:
 
     def probe(rows: int) -> None:
         variants = [inputs for inputs, _ in rig.variants(rows)]
-        if rig.accepts(with_zeros := map_tensors(_with_zeros, variants[0])):
+        if rig.scenario.takes_any_floats and rig.accepts(with_zeros := map_tensors(_with_zeros, variants[0])):
             variants.append(with_zeros)
         for inputs in variants:
             placed = rig.put(inputs)

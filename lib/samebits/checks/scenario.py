@@ -41,6 +41,7 @@ class Scenario(ABC):
     name = ""
     max_rows = 1025
     one_right_answer = False  # on every input, and not only on chosen ones
+    takes_any_floats = True  # so that a check may change some
     may_refuse = False  # the whole scenario, by raising
     order_shows = False  # in nearly every output of the ordinary inputs
 

@@ -93,6 +93,7 @@ class _Sampler(Scenario):
     toy: Toy
 
     max_rows = 513
+    takes_any_floats = False  # they must stay distributions
 
     def __post_init__(self) -> None:
         self.name = f"{self.toy.name}-k{self.toy.depth}-V{self.toy.size}"
