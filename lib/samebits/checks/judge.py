@@ -152,7 +152,7 @@ class Judge:
                 outcome.message += "\nthat case passes on a fresh build, so the calls before it play a part"
                 outcome.rerun = self.job.rerun(prefix)
         except (CannotTest, torch.OutOfMemoryError, MemoryError) as obstacle:
-            outcome.status, outcome.message = Status.NOT_RUN, f"{case}: {obstacle or 'out of memory'}"
+            outcome.status, outcome.message = Status.NOT_RUN, f"{case}: {str(obstacle) or 'out of memory'}"
         except KeyboardInterrupt:
             raise
         except BaseException as error:
