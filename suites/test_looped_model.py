@@ -9,7 +9,7 @@ import torch
 from samebits import assert_same_bits, dense_twin, find_difference, install
 from samebits.bits.digest import tensor_digest
 from samebits.bits.seeded import Seeded
-from samebits.models.looped import OURO_1_4B, SMALL, seeded_model, seeded_variants
+from samebits.models.looped import OURO_1_4B, SMALL, seeded_model, seeded_variants, twin_states
 
 PROMPT_AND_TWO_STEPS = [24, 1, 1]
 
@@ -20,21 +20,18 @@ def card_bytes(device):
 
 @pytest.fixture(scope="module")
 def run(device):
-    """The twin's answers, computed one loop at a time with no dispatch in sight, and then the packed model."""
+    """The twin's answers, and then the packed model."""
     config = OURO_1_4B if device == "cuda" else SMALL
     model = seeded_model(config, device)
     weights = seeded_variants(model)
     tokens = Seeded("tokens").integers(0, config.vocab_size - 1, (2, sum(PROMPT_AND_TWO_STEPS))).to(device)
     steps = tokens.split(PROMPT_AND_TWO_STEPS, dim=1)
 
-    hidden, by_loop, probes = [model.embed_tokens(step) for step in steps], [], []
-    for loop, cache in enumerate(model.new_cache()):
-        twin = dense_twin(model, weights, loop=loop)
-        probes.append(twin.run_loop(model.embed_tokens(steps[0]), model.new_cache()[0]))
-        hidden = [twin.run_loop(state, cache) for state in hidden]
-        by_loop.append(hidden)
-        del twin
-    expected = list(zip(*by_loop, [model.lm_head(state) for state in hidden], strict=True))
+    expected = twin_states(model, weights, steps)
+    embedded = model.model.embed_tokens(steps[0])
+    probes = [
+        dense_twin(model, weights, loop=loop).model(embedded, cache) for loop, cache in enumerate(model.new_cache())
+    ]
 
     before = card_bytes(device)
     installation = install(model, weights, loops=config.loops)

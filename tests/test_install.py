@@ -10,7 +10,7 @@ import oracles
 from samebits import GroupWeights, InputError, assert_same_bits, dense_twin, in_loop, install, pack, pack_model
 from samebits.models.looped import OURO_1_4B, SMALL, LoopedModel, seeded_model, seeded_variants
 
-LAST = "layers.1.mlp.down"
+LAST = "model.layers.1.mlp.down"
 TOKENS = torch.arange(10)[None]
 
 
@@ -28,25 +28,25 @@ def infinite(weight):
 
 
 def tie(model, weights):
-    model.layers[1].mlp.down_proj.weight = model.layers[0].mlp.down_proj.weight
+    model.model.layers[1].mlp.down_proj.weight = model.model.layers[0].mlp.down_proj.weight
 
 
 def alias(model, weights):
-    model.extra = nn.Parameter(model.layers[1].mlp.down_proj.weight[3:], requires_grad=False)
+    model.extra = nn.Parameter(model.model.layers[1].mlp.down_proj.weight[3:], requires_grad=False)
 
 
 REFUSALS = {
-    "no packed weight for layers.1.mlp.down": lambda model, weights: weights.pop(LAST),
-    "has no group layers.9": lambda model, weights: weights.update({"layers.9.mlp.down": weights[LAST]}),
+    "no packed weight for model.layers.1.mlp.down": lambda model, weights: weights.pop(LAST),
+    "has no group model.layers.9": lambda model, weights: weights.update({"model.layers.9.mlp.down": weights[LAST]}),
     r"of shape \[128, 344\]": lambda model, weights: with_last(weights, shared=pack(torch.ones(128, 343).bfloat16())),
     "needs a packed torch.bfloat16": lambda model, weights: with_last(weights, shared=pack(torch.ones(128, 344))),
     "variants for 3 loops": lambda model, weights: with_last(weights, loops=weights[LAST].loops[:3]),
     "not None": lambda model, weights: with_last(weights, loops=(*weights[LAST].loops[:3], None)),
     "not finite": lambda model, weights: with_last(weights, loops=tuple(map(infinite, weights[LAST].loops))),
-    "not frozen": lambda model, weights: model.layers[1].mlp.down_proj.requires_grad_(True),
+    "not frozen": lambda model, weights: model.model.layers[1].mlp.down_proj.requires_grad_(True),
     "down_proj.weight share memory": tie,
     "extra, .* share memory": alias,
-    "hooks": lambda model, weights: model.layers[1].mlp.down_proj.register_forward_hook(lambda *_: None),
+    "hooks": lambda model, weights: model.model.layers[1].mlp.down_proj.register_forward_hook(lambda *_: None),
 }
 
 
@@ -62,7 +62,7 @@ def test_a_refusal_leaves_the_model_untouched(model, cause):
 
 
 def test_bytes_are_counted_and_the_dense_weights_are_freed(model):
-    dense = weakref.ref(model.layers[0].self_attn.k_proj.weight)
+    dense = weakref.ref(model.model.layers[0].self_attn.k_proj.weight)
     installation = install(model, pack_model(model))
     gc.collect()
     assert dense() is None
@@ -75,9 +75,9 @@ def test_bytes_are_counted_and_the_dense_weights_are_freed(model):
 
 def test_a_selected_group_needs_its_loop_and_a_shared_one_does_not(model):
     weights = seeded_variants(model)
-    weights["layers.0.mlp.gate_up"] = GroupWeights(weights["layers.0.mlp.gate_up"].shared)
+    weights["model.layers.0.mlp.gate_up"] = GroupWeights(weights["model.layers.0.mlp.gate_up"].shared)
     install(model, weights, loops=SMALL.loops)
-    x, layer = torch.ones(1, 128).bfloat16(), model.layers[0]
+    x, layer = torch.ones(1, 128).bfloat16(), model.model.layers[0]
     assert layer.mlp.up_proj(x).shape == (1, 344)
     with pytest.raises(RuntimeError, match="in_loop"):
         layer.self_attn.q_proj(x)
@@ -89,7 +89,7 @@ def test_a_selected_group_needs_its_loop_and_a_shared_one_does_not(model):
 def test_training_is_refused(model):
     install(model, pack_model(model))
     with pytest.raises(RuntimeError, match="inference only"):
-        model.layers[0].mlp(torch.ones(1, 128, dtype=torch.bfloat16, requires_grad=True))
+        model.model.layers[0].mlp(torch.ones(1, 128, dtype=torch.bfloat16, requires_grad=True))
 
 
 def test_fused_layers_and_biases():

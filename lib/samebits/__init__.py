@@ -7,13 +7,17 @@ __version__ = "0.1.0"
 
 # Loaded on first use: pytest imports this package in everyone's runs, and torch is slow to import.
 _NAMES_BY_MODULE = {
-    "errors": ["InputError"],
+    "errors": ["DamagedData", "InputError"],
     "verdict": ["Result", "Verdict"],
     "bits.compare": ["assert_same_bits", "find_difference"],
     "packed.weight": ["PackedWeight", "concat_rows", "pack"],
     "packed.groups": ["GroupWeights", "pack_model"],
     "packed.linear": ["PackedLinear", "in_loop"],
     "packed.dispatch": ["dense_twin", "install"],
+    "bundles.component": ["write_component"],
+    "bundles.loading": ["Bundle", "load_bundle"],
+    "bundles.packing": ["write_bundle"],
+    "checkpoints.formats": ["read_checkpoint"],
     "table.fp8": ["Fp8Table"],
     "table.config": ["NGramConfig"],
     "table.hashing": ["ngram_ids"],
@@ -34,8 +38,14 @@ if TYPE_CHECKING:
     from samebits.as_tests import tests_for as tests_for
     from samebits.bits.compare import assert_same_bits as assert_same_bits
     from samebits.bits.compare import find_difference as find_difference
+    from samebits.bundles.component import write_component as write_component
+    from samebits.bundles.loading import Bundle as Bundle
+    from samebits.bundles.loading import load_bundle as load_bundle
+    from samebits.bundles.packing import write_bundle as write_bundle
+    from samebits.checkpoints.formats import read_checkpoint as read_checkpoint
     from samebits.checks.judge import check as check
     from samebits.checks.subject import Subject as Subject
+    from samebits.errors import DamagedData as DamagedData
     from samebits.errors import InputError as InputError
     from samebits.graphs.audit import AuditFailure as AuditFailure
     from samebits.graphs.audit import GraphAudit as GraphAudit

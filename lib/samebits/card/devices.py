@@ -41,6 +41,14 @@ def choose_device(asked: str | torch.device | None) -> DeviceChoice:
     return DeviceChoice(name)
 
 
+def usable_device(asked: str | None) -> str:
+    """For commands that give no verdict, and so cannot be incomplete."""
+    choice = choose_device(asked)
+    if choice.gap or choice.device is None:
+        raise InputError(str(choice.gap))
+    return choice.device
+
+
 def _why_no_gpu() -> str:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA"

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import samebits
-from samebits.cli import capture, card, check, diff, freeze, replay
+from samebits.cli import capture, card, check, diff, freeze, pack, replay, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -28,7 +28,16 @@ def _root(
     """
 
 
-for _command in (card.card, check.check, diff.diff, capture.capture, replay.replay, freeze.freeze):
+for _command in (
+    card.card,
+    check.check,
+    diff.diff,
+    pack.pack,
+    verify.verify,
+    capture.capture,
+    replay.replay,
+    freeze.freeze,
+):
     app.command()(_command)
 
 

@@ -30,7 +30,7 @@ def capture(
     with refusing_bad_input():
         import torch
 
-        from samebits.card.devices import choose_device
+        from samebits.card.devices import usable_device
         from samebits.models.pretrained import load_pretrained
         from samebits.replay.distribution import require_policy
         from samebits.replay.prompts import read_prompts
@@ -41,13 +41,9 @@ def capture(
         require_free(out)
         if not all(layer.isdecimal() for layer in taps.replace(",", " ").split()):
             raise InputError(f"--taps takes layer numbers such as 2,15,29, not {taps!r}")
-        listed, choice = read_prompts(prompts), choose_device(device)
-        if choice.gap or choice.device is None:
-            raise InputError(str(choice.gap))
+        listed, chosen = read_prompts(prompts), usable_device(device)
         layers = tuple(map(int, taps.replace(",", " ").split()))
-        sampler = Sampler(
-            load_pretrained(model, choice.device, dtype), temperature, seed, max_new_tokens, top_ids, layers
-        )
+        sampler = Sampler(load_pretrained(model, chosen, dtype), temperature, seed, max_new_tokens, top_ids, layers)
         manifest, tokens = sampler.manifest(), [sampler.tokenize(prompt, chat) for prompt in listed]
         try:
             with progress_bar("sampling") as progress:

@@ -1,9 +1,10 @@
-"""Reads samebits' own JSON documents into dataclasses, refusing what does not fit their annotations."""
+"""Reads JSON documents into dataclasses, refusing what does not fit their annotations."""
 
 from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import cache
@@ -14,6 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from samebits.errors import InputError
 
 MAX_BYTES = 256 << 20
+MAX_NESTING = 64
 Record = TypeVar("Record")
 
 
@@ -25,17 +27,46 @@ class Rule:
     holds: Callable[[Any], object]
 
 
-def read_document(path: Path) -> bytes:
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+Digest = Annotated[str, Rule("a SHA-256 in hex", re.compile(r"[0-9a-f]{64}").fullmatch)]
+Label = Annotated[str, Rule("text", len)]
+Count = Annotated[int, Rule("from 0 to 2^48", lambda number: 0 <= number <= 1 << 48)]
+Length = Annotated[int, Rule("from 1 to 2^24", lambda number: 0 < number <= 1 << 24)]
+FileName = Annotated[str, Rule("that of a file in this folder", re.compile(r"\w[\w.-]*").fullmatch)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredFile:
+    name: FileName
+    bytes: Count
+    sha256: Digest
+
+
+def read_document(path: Path, limit: int = MAX_BYTES) -> bytes:
+    if path.stat().st_size > limit:
+        raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
     return path.read_bytes()
 
 
 def parse(kind: type[Record], content: bytes, path: Path) -> Record:
     try:
-        return as_record(kind, json.loads(content))
-    except (ValueError, RecursionError) as error:
+        return as_record(kind, _shallow_json(content))
+    except ValueError as error:
         raise InputError(f"{path} cannot be used: {error}") from error
+
+
+def _shallow_json(content: bytes) -> Any:
+    too_deep = ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+    try:
+        document = json.loads(content)
+    except RecursionError:
+        raise too_deep from None
+    level = [document]
+    for _ in range(MAX_NESTING):
+        containers = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
+        level = [item for container in containers for item in container]
+    if level:
+        raise too_deep
+    return document
 
 
 def serialize(record: Any) -> bytes:
@@ -54,7 +85,7 @@ def as_record(kind: Any, value: Any, where: str = "the document") -> Any:
         value = as_record(arguments[0], value, where)
         require(arguments[1].holds(value), arguments[1].wanted)
     elif origin is Literal:
-        require(value in arguments, repr(arguments[0]))
+        require(value in arguments, " or ".join(map(repr, arguments)))
     elif origin in (Union, UnionType):  # only ever X | None
         return None if value is None else as_record(arguments[0], value, where)
     elif origin is tuple:

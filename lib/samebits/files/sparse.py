@@ -13,7 +13,9 @@ from samebits.files.tensor_files import DTYPES, StoredTensor
 _NAME_OF = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def write_sparse_file(path: Path, tensors: Mapping[str, torch.Tensor]) -> dict[str, StoredTensor]:
+def write_sparse_file(
+    path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
+) -> dict[str, StoredTensor]:
     """Meta tensors become holes. As in the library's own files, wider types come first, so that all are aligned."""
     entries, end = {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
@@ -23,7 +25,7 @@ def write_sparse_file(path: Path, tensors: Mapping[str, torch.Tensor]) -> dict[s
             "data_offsets": (end, end + tensor.nbytes),
         }
         end += tensor.nbytes
-    header = json.dumps(entries).encode()
+    header = json.dumps({"__metadata__": dict(metadata), **entries} if metadata else entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("xb") as file:
         file.write(len(header).to_bytes(8, "little") + header)

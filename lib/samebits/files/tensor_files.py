@@ -9,16 +9,18 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
+from samebits.bits.digest import start_digest
 from samebits.bits.elements import word_dtype
 from samebits.bits.pieces import PIECE_BYTES
 from samebits.errors import InputError
+from samebits.files.hashing import CACHED_BYTES
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_DIMENSIONS = 64
@@ -43,21 +45,56 @@ class StoredTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def pieces(self) -> Iterator[torch.Tensor]:
+    def pieces(self, piece_bytes: int = PIECE_BYTES) -> Iterator[torch.Tensor]:
         """Its words in order. Each piece is overwritten by the next."""
-        buffer = torch.empty(min(self.nbytes, PIECE_BYTES), dtype=torch.uint8)
+        buffer = torch.empty(min(self.nbytes, piece_bytes), dtype=torch.uint8)
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            for start in range(0, self.nbytes, PIECE_BYTES):
+            for start in range(0, self.nbytes, piece_bytes):
                 piece = buffer[: self.nbytes - start]
                 if file.readinto(piece.numpy().data) != len(piece):
                     raise InputError(f"{self.path} became shorter while it was being read")
                 yield piece.view(word_dtype(self.dtype))
 
+    def read(self) -> torch.Tensor:
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=self.dtype)
+        (whole,) = self.pieces(self.nbytes)
+        return whole.view(self.dtype).view(self.shape)
+
+    def rows(self, start: int, stop: int) -> StoredTensor:
+        row_bytes = self.nbytes // max(1, self.shape[0])
+        shape = (min(stop, self.shape[0]) - start, *self.shape[1:])
+        return StoredTensor(self.path, self.dtype, shape, self.offset + start * row_bytes)
+
+    def digest(self) -> str:
+        """What `tensor_digest` gives for the tensor itself."""
+        digest = start_digest(self.dtype, self.shape)
+        for piece in self.pieces(4 * CACHED_BYTES):
+            digest.update(piece.numpy().data)
+        return digest.hexdigest()
+
 
 def read_header(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
-    """The tensors of a file just opened, once they are known to fill it exactly."""
-    size, start = os.fstat(file.fileno()).st_size, file.read(9)
+    """The tensors of an open file, once they are known to fill it exactly."""
+    return _parse_header(path, os.fstat(file.fileno()).st_size, lambda count: os.pread(file.fileno(), count, 0))[0]
+
+
+def tensors_in(path: Path, content: memoryview) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The tensors of a file that is already in memory, as views where they are aligned, and its metadata."""
+    stored, metadata = _parse_header(path, len(content), lambda count: bytes(content[:count]))
+    whole, tensors = torch.frombuffer(content, dtype=torch.uint8), {}
+    for name, tensor in stored.items():
+        part = whole[tensor.offset : tensor.offset + tensor.nbytes]
+        aligned = part.clone() if tensor.offset % tensor.dtype.itemsize else part
+        tensors[name] = aligned.view(tensor.dtype).view(tensor.shape)
+    return tensors, metadata
+
+
+def _parse_header(
+    path: Path, size: int, first_bytes: Callable[[int], bytes]
+) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
+    start = first_bytes(9)
     if start == b"version h":
         raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
     length = int.from_bytes(start[:8], "little")
@@ -67,10 +104,9 @@ def read_header(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
         raise InputError(f"{path} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
     if 8 + length > size:
         raise InputError(f"{path} is truncated: it ends inside its header")
-    file.seek(8)
     try:
-        header = json.loads(file.read(length), object_pairs_hook=_without_repeats)
-        header.pop("__metadata__", None)
+        header = json.loads(first_bytes(8 + length)[8:], object_pairs_hook=_without_repeats)
+        metadata = dict(header.pop("__metadata__", None) or {})
         tensors = {name: _stored_tensor(path, name, entry, 8 + length) for name, entry in header.items()}
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{path} has a header that cannot be used: {error}") from error
@@ -83,7 +119,7 @@ def read_header(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
     if end != size:
         problem = "is truncated" if size < end else "has bytes after its last tensor"
         raise InputError(f"{path} {problem}: its header describes {end:,} bytes, and it holds {size:,}")
-    return tensors
+    return tensors, metadata
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from samebits.bits.seeded import Seeded
+from samebits.packed.dispatch import dense_twin
 from samebits.packed.groups import GroupWeights, pack_model
 from samebits.packed.linear import in_loop
 from samebits.packed.weight import pack
@@ -89,20 +90,15 @@ class Layer(nn.Module):
         return x + self.post_attention_layernorm_2(self.mlp(self.post_attention_layernorm(x)))
 
 
-class LoopedModel(nn.Module):
+class Stack(nn.Module):
     def __init__(self, config: LoopedConfig) -> None:
         super().__init__()
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
-    def new_cache(self) -> list[list[LayerCache]]:
-        """One entry for each loop and layer."""
-        return [[[] for _ in self.layers] for _ in range(self.config.loops)]
-
-    def run_loop(self, hidden: torch.Tensor, cache: list[LayerCache]) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, cache: list[LayerCache]) -> torch.Tensor:
         """One pass through the layers and the final norm. hidden is [batch, tokens, hidden_size]."""
         start, half = cache[0][0].shape[2] if cache[0] else 0, self.config.hidden_size // self.config.heads // 2
         frequencies = self.config.rope_theta ** -(torch.arange(half, device=hidden.device) / half)
@@ -111,12 +107,23 @@ class LoopedModel(nn.Module):
             hidden = layer(hidden, angles, layer_cache)
         return self.norm(hidden)
 
+
+class LoopedModel(nn.Module):
+    def __init__(self, config: LoopedConfig) -> None:
+        super().__init__()
+        self.config, self.model = config, Stack(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    def new_cache(self) -> list[list[LayerCache]]:
+        """One entry for each loop and layer."""
+        return [[[] for _ in range(self.config.layers)] for _ in range(self.config.loops)]
+
     def forward(self, tokens: torch.Tensor, cache: list[list[LayerCache]] | None = None) -> list[torch.Tensor]:
         """tokens [batch, tokens] -> the hidden state after every loop, then the logits."""
-        hidden, states = self.embed_tokens(tokens), []
+        hidden, states = self.model.embed_tokens(tokens), []
         for loop, loop_cache in enumerate(cache or self.new_cache()):
             with in_loop(loop):
-                hidden = self.run_loop(hidden, loop_cache)
+                hidden = self.model(hidden, loop_cache)
             states.append(hidden)
         return [*states, self.lm_head(hidden)]
 
@@ -142,7 +149,7 @@ def seeded_model(
 
 def seeded_variants(model: LoopedModel, group_size: int = 32, seed: int = 0) -> dict[str, GroupWeights]:
     """The model's packed weights, with every group of the first and last layer given its own weight in each loop."""
-    selected = ("layers.0.", f"layers.{model.config.layers - 1}.")
+    selected = ("model.layers.0.", f"model.layers.{model.config.layers - 1}.")
 
     def variants(group: str, entry: GroupWeights) -> Iterator[torch.Tensor]:
         shared = entry.shared
@@ -156,6 +163,19 @@ def seeded_variants(model: LoopedModel, group_size: int = 32, seed: int = 0) -> 
         else entry
         for group, entry in pack_model(model, group_size).items()
     }
+
+
+def twin_states(
+    model: LoopedModel, weights: Mapping[str, GroupWeights], steps: Sequence[torch.Tensor]
+) -> list[tuple[torch.Tensor, ...]]:
+    """What the packed model must give for each step of one sequence, computed a loop at a time with no dispatch."""
+    hidden, by_loop = [model.model.embed_tokens(step) for step in steps], []
+    for loop, cache in enumerate(model.new_cache()):
+        twin = dense_twin(model, weights, loop=loop)
+        hidden = [twin.get_submodule("model")(state, cache) for state in hidden]
+        by_loop.append(hidden)
+        del twin
+    return list(zip(*by_loop, [model.lm_head(state) for state in hidden], strict=True))
 
 
 def _bound(columns: int) -> float:

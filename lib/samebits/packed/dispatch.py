@@ -6,14 +6,15 @@ import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import nn
 
-from samebits.errors import InputError
+from samebits.errors import InputError, some_of
 from samebits.packed import reference
 from samebits.packed.groups import GroupWeights, linear_groups
-from samebits.packed.linear import PackedLinear
+from samebits.packed.linear import PackedLinear, require_scaling
 from samebits.packed.weight import PackedWeight
 
 _Groups = dict[str, dict[str, nn.Linear]]
@@ -36,10 +37,11 @@ def install(model: nn.Module, weights: Mapping[str, GroupWeights], *, loops: int
     replacements = {}
     for group, members in groups.items():
         entry = weights[group]
-        variants = [_per_member(weight, members) for weight in entry.loops or [entry.shared]]
+        in_use = [entry.in_loop(loop) for loop in range(len(entry.loops) or 1)]
+        variants = [_per_member(weight, members) for weight, _ in in_use]
         for name, linear in members.items():
             parts = [variant[name] for variant in variants]
-            replacement = PackedLinear(parts if entry.loops else parts[0], linear.bias)
+            replacement = PackedLinear(parts if entry.loops else parts[0], linear.bias, [pair[1] for pair in in_use])
             replacements[name] = replacement.train(linear.training)
 
     released = _storage_bytes(linear.weight for members in groups.values() for linear in members.values())
@@ -51,7 +53,7 @@ def install(model: nn.Module, weights: Mapping[str, GroupWeights], *, loops: int
 
 
 def dense_twin(model: nn.Module, weights: Mapping[str, GroupWeights], *, loop: int | None = None) -> nn.Module:
-    """A copy of a dense model that holds the dequantized weights; with variants, those of one `loop`.
+    """A copy of a dense model with the dequantized weights and input scalings; with variants, those of one `loop`.
 
     It shares no code with dispatch but the plain reference, so that it can serve as the oracle.
     """
@@ -61,14 +63,20 @@ def dense_twin(model: nn.Module, weights: Mapping[str, GroupWeights], *, loop: i
     if loops and loop not in range(loops):
         raise InputError(f"these weights differ by loop: pass loop=0 to {loops - 1}")
     replaced: dict[int, object] = {}
+    scalings: dict[str, torch.Tensor] = {}
     for group, members in groups.items():
-        entry = weights[group]
-        packed = entry.loops[loop or 0] if entry.loops else entry.shared
+        packed, scaling = weights[group].in_loop(loop or 0)
         packed = packed.to(next(iter(members.values())).weight.device)
         dense = reference.dequantize(packed.codes, packed.scales, packed.zeros, packed.shape[1], packed.group_size)
-        for linear, rows in zip(members.values(), dense.split(_rows(members)), strict=True):
+        for (name, linear), rows in zip(members.items(), dense.split(_rows(members)), strict=True):
             replaced[id(linear.weight)] = nn.Parameter(rows.clone(), requires_grad=False)
-    return copy.deepcopy(model, replaced)
+            if scaling is not None:
+                scalings[name] = scaling.to(rows.device)
+    twin = copy.deepcopy(model, replaced)
+    for name, scaling in scalings.items():
+        twin.get_submodule(name).register_buffer("input_scaling", scaling, persistent=False)
+        twin.get_submodule(name).register_forward_pre_hook(lambda layer, inputs: inputs[0] * layer.input_scaling)
+    return twin
 
 
 def _rows(members: dict[str, nn.Linear]) -> list[int]:
@@ -81,27 +89,39 @@ def _per_member(weight: PackedWeight, members: dict[str, nn.Linear]) -> dict[str
 
 
 def _require_fit(groups: _Groups, weights: Mapping[str, GroupWeights], loops: int) -> None:
-    if missing := [group for group in groups if group not in weights]:
-        raise InputError(f"no packed weight for {_some(missing)}")
-    if extra := [group for group in weights if group not in groups]:
-        raise InputError(f"the model has no group {_some(extra)}")
-    for group, members in groups.items():
+    for name, linear in (item for members in groups.values() for item in members.items()):
+        if linear.weight.is_meta:
+            raise InputError(f"{name} is on the meta device: load the model first")
+    dense = {group: [linear.weight for linear in members.values()] for group, members in groups.items()}
+    require_fit(dense, weights, loops)
+
+
+def require_fit(dense: Mapping[str, list[torch.Tensor]], weights: Mapping[str, GroupWeights], loops: int) -> None:
+    """Refuse `weights` unless they can stand for these dense ones, which are listed by group."""
+    if missing := [group for group in dense if group not in weights]:
+        raise InputError(f"no packed weight for {some_of(missing)}")
+    if extra := [group for group in weights if group not in dense]:
+        raise InputError(f"the model has no group {some_of(extra)}")
+    for group, members in dense.items():
         entry = weights[group]
         if not isinstance(entry, GroupWeights):
             raise InputError(f"{group}: expected GroupWeights, not {type(entry).__name__}")
         if entry.loops and len(entry.loops) != loops:
             raise InputError(f"{group} has variants for {len(entry.loops)} loops, and the model runs {loops} (loops=)")
-        for weight in (entry.shared, *entry.loops):
-            for name, linear in members.items():
-                shape, dtype = (sum(_rows(members)), linear.weight.shape[1]), linear.weight.dtype
-                if not isinstance(weight, PackedWeight) or (weight.shape, weight.dtype) != (shape, dtype):
-                    raise InputError(f"{group} needs a packed {dtype} weight of shape {list(shape)}, not {weight}")
-                if linear.weight.is_meta:
-                    raise InputError(f"{name} is on the meta device: load the model first")
-            try:
+        if len(entry.loop_scalings) not in (0, len(entry.loops)):
+            raise InputError(f"{group} has {len(entry.loop_scalings)} loop scalings for {len(entry.loops)} variants")
+        for weight, member in product((entry.shared, *entry.loops), members):
+            shape = (sum(map(len, members)), member.shape[1])
+            if not isinstance(weight, PackedWeight) or (weight.shape, weight.dtype) != (shape, member.dtype):
+                raise InputError(f"{group} needs a packed {member.dtype} weight of shape {list(shape)}, not {weight}")
+        try:
+            for weight in (entry.shared, *entry.loops):
                 weight.require_finite()
-            except InputError as error:
-                raise InputError(f"{group}: {error}") from error
+            for scaling in (entry.input_scaling, *entry.loop_scalings):
+                if scaling is not None:
+                    require_scaling(scaling, entry.shared)
+        except InputError as error:
+            raise InputError(f"{group}: {error}") from error
 
 
 def _require_replaceable(model: nn.Module, groups: _Groups) -> None:
@@ -118,7 +138,7 @@ def _require_replaceable(model: nn.Module, groups: _Groups) -> None:
                 other for other, tensor in tensors if _storage_key(tensor) == key and _overlap(tensor, linear.weight)
             ]
             if len(twins) > 1:
-                raise InputError(f"{_some(twins)} share memory, so one packed weight cannot stand for each")
+                raise InputError(f"{some_of(twins)} share memory, so one packed weight cannot stand for each")
 
 
 def _storage_key(tensor: torch.Tensor) -> tuple[torch.device, int]:
@@ -136,7 +156,3 @@ def _overlap(left: torch.Tensor, right: torch.Tensor) -> bool:
 def _storage_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """Views of one buffer count once."""
     return sum({(tensor.device, tensor.data_ptr()): tensor.nbytes for tensor in tensors}.values())
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

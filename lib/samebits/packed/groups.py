@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from samebits.errors import InputError
@@ -22,10 +23,21 @@ _GROUP_OF_MEMBER = {member: kind for kind, spellings in _SPELLINGS.items() for r
 
 @dataclass(frozen=True)
 class GroupWeights:
-    """A group's fused weight. A selected group of a looped model also has a variant for every loop."""
+    """A group's fused weight. A selected group of a looped model also has a variant for every loop.
+
+    A scaling is [K] in the weight's dtype. It multiplies the activation, and the weight was packed with its inverse.
+    """
 
     shared: PackedWeight
     loops: tuple[PackedWeight, ...] = ()
+    input_scaling: torch.Tensor | None = None
+    loop_scalings: tuple[torch.Tensor, ...] = ()  # none, or one for each variant
+
+    def in_loop(self, loop: int) -> tuple[PackedWeight, torch.Tensor | None]:
+        """The weight and the scaling that a loop uses."""
+        if not self.loops:
+            return self.shared, self.input_scaling
+        return self.loops[loop], self.loop_scalings[loop] if self.loop_scalings else self.input_scaling
 
 
 def projection_groups(module_names: Iterable[str]) -> dict[str, tuple[str, ...]]:

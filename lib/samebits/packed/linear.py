@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from samebits.bits.elements import word_dtype
+from samebits.errors import InputError
 from samebits.packed import backends
 from samebits.packed.weight import PackedWeight
 
@@ -41,32 +42,54 @@ class _Variant(nn.Module):
     codes: torch.Tensor
     scale_bits: torch.Tensor
     zeros: torch.Tensor | None
+    scaling_bits: torch.Tensor | None
 
-    def __init__(self, weight: PackedWeight) -> None:
+    def __init__(self, weight: PackedWeight, scaling: torch.Tensor | None) -> None:
         super().__init__()
         self.dtype, self.columns, self.group_size = weight.dtype, weight.shape[1], weight.group_size
         self.register_buffer("codes", weight.codes.contiguous())
         # Held as integers, so that model.half() cannot round them a second time.
         self.register_buffer("scale_bits", weight.scales.detach().contiguous().view(word_dtype(weight.dtype)))
         self.register_buffer("zeros", None if weight.zeros is None else weight.zeros.contiguous())
+        if scaling is not None:
+            require_scaling(scaling, weight)
+            scaling = scaling.detach().to(weight.device).contiguous().view(word_dtype(weight.dtype))
+        self.register_buffer("scaling_bits", scaling)
 
-    def forward(self) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if self.scaling_bits is not None:
+            x = x * self.scaling_bits.view(self.dtype)
         scales = self.scale_bits.view(self.dtype)
-        return backends.dequantize(self.codes, scales, self.zeros, self.columns, self.group_size)
+        return F.linear(x, backends.dequantize(self.codes, scales, self.zeros, self.columns, self.group_size), bias)
+
+
+def require_scaling(scaling: torch.Tensor, weight: PackedWeight) -> None:
+    if not isinstance(scaling, torch.Tensor) or (scaling.shape, scaling.dtype) != (weight.shape[1:], weight.dtype):
+        raise InputError(f"an input scaling must be a {weight.dtype} tensor of shape [{weight.shape[1]}]")
+    if not (scaling.isfinite() & (scaling > 0)).all():
+        raise InputError("an input scaling must be positive and finite")
 
 
 class PackedLinear(nn.Module):
     """Dequantizes for the length of one call and runs the dense linear, so it gives that layer's very bytes.
 
-    `weight` is one PackedWeight, or one for each loop.
+    `weight` is one PackedWeight, or one for each loop. So is `input_scaling`, which multiplies the activation.
     """
 
-    def __init__(self, weight: PackedWeight | Sequence[PackedWeight], bias: torch.Tensor | None = None) -> None:
+    def __init__(
+        self,
+        weight: PackedWeight | Sequence[PackedWeight],
+        bias: torch.Tensor | None = None,
+        input_scaling: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
+    ) -> None:
         super().__init__()
         self.per_loop = not isinstance(weight, PackedWeight)
         weights = [weight] if isinstance(weight, PackedWeight) else list(weight)
         self.out_features, self.in_features = weights[0].shape
-        self.variants = nn.ModuleList(_Variant(variant) for variant in weights)
+        scalings = input_scaling if isinstance(input_scaling, Sequence) else [input_scaling] * len(weights)
+        if len(scalings) != len(weights):
+            raise InputError(f"there are {len(scalings)} input scalings for {len(weights)} weights")
+        self.variants = nn.ModuleList(map(_Variant, weights, scalings))
         self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -78,7 +101,7 @@ class PackedLinear(nn.Module):
                 f"this layer has a weight for each of {len(self.variants)} loops, and the current loop is {loop}: "
                 "call it inside `with samebits.in_loop(i):`"
             )
-        return F.linear(x, self.variants[loop](), self.bias)
+        return self.variants[loop](x, self.bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

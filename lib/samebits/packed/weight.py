@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from samebits.bits.elements import word_dtype
 from samebits.errors import InputError
 from samebits.packed import backends
 
@@ -73,10 +74,13 @@ class PackedWeight:
     def require_finite(self) -> None:
         """Refuse a weight that would dequantize to an infinity or a NaN."""
         # No code lies more than 255 from its zero point, so nearly every weight is cleared by its scales alone.
-        suspect = ~(self.scales.abs().amax(dim=1).float() * 256 <= torch.finfo(self.dtype).max)
-        if not suspect.any():
+        safe = torch.tensor(torch.finfo(self.dtype).max / 256, dtype=self.dtype).view(word_dtype(self.dtype))
+        bits = self.scales.detach().view(safe.dtype)
+        # Magnitudes order as their bits do. numpy starts no threads, which would compete with those that hash.
+        magnitudes = (bits.numpy() if bits.is_cpu else bits) & torch.iinfo(safe.dtype).max
+        if not len(bits) or magnitudes.max() <= int(safe):
             return
-        rows = suspect.nonzero().flatten()
+        rows = (torch.as_tensor(magnitudes) > int(safe)).any(dim=1).nonzero().flatten()
         unfit = ~self._map(lambda tensor: tensor[rows]).dequantize().isfinite()
         if unfit.any():
             row, column = divmod(int(unfit.flatten().byte().argmax()), self.shape[1])

@@ -10,11 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from samebits.errors import InputError
-from samebits.files.documents import as_record, parse, read_document
+from samebits.files.documents import Count, Digest, as_record, parse, read_document
 from samebits.replay.figures import ARMS
 from samebits.replay.intervals import estimates
 from samebits.replay.population import Population
-from samebits.replay.records import Count, Digest
 from samebits.replay.scoring import RequestScore
 
 

@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
 
-from samebits.files.documents import Rule
+from samebits.files.documents import Count, Digest, Label, Length, Rule, StoredFile
 
 MANIFEST = "manifest.json"
 TAP_WINDOW = 128
-
-Digest = Annotated[str, Rule("a SHA-256 in hex", re.compile(r"[0-9a-f]{64}").fullmatch)]
-Label = Annotated[str, Rule("text", len)]
-Count = Annotated[int, Rule("from 0 to 2^48", lambda number: 0 <= number <= 1 << 48)]
-Length = Annotated[int, Rule("from 1 to 2^24", lambda number: 0 < number <= 1 << 24)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoredFile:
-    name: Annotated[str, Rule("that of a file in this folder", re.compile(r"\w[\w.-]*").fullmatch)]
-    bytes: Count
-    sha256: Digest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 
 from samebits.errors import DamagedData, InputError
 from samebits.files.atomic import write_atomically
-from samebits.files.documents import parse, read_document, serialize
+from samebits.files.documents import StoredFile, parse, read_document, serialize
 from samebits.files.hashing import listing_digest, read_verified
-from samebits.replay.records import MANIFEST, Manifest, SequenceData, SequenceInfo, Shard, Sidecar, StoredFile
+from samebits.replay.records import MANIFEST, Manifest, SequenceData, SequenceInfo, Shard, Sidecar
 from samebits.replay.validation import require_sound
 
 SHARD_BYTES = 16 << 20
@@ -105,4 +105,4 @@ class Capture:
             yield info, data
 
     def _read(self, file: StoredFile) -> bytes:
-        return read_verified(self._folder / file.name, file.bytes, file.sha256)
+        return bytes(read_verified(self._folder, file))

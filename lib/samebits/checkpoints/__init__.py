@@ -1,0 +1,1 @@
+"""Other people's INT4 checkpoints, and the verification of any checkpoint against its source."""

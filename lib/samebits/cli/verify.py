@@ -1,0 +1,51 @@
+"""`samebits verify`."""
+
+from __future__ import annotations
+
+import statistics
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from samebits.cli import options
+from samebits.cli.terminal import progress_bar, say
+from samebits.verdict import Result
+
+_TENSORS_SHOWN = 5
+
+
+def verify(
+    checkpoint: Annotated[str, typer.Argument(help="A bundle or an INT4 checkpoint: a folder or a Hugging Face name.")],
+    against: Annotated[str | None, typer.Option(metavar="MODEL", help="The dense model that it was made from.")] = None,
+    allow_diagnostic: Annotated[
+        bool, typer.Option("--allow-diagnostic", help="Let a bundle from a partial calibration pass.")
+    ] = False,
+    device: options.Device = None,
+    out: options.Out = Path("reports/verify"),
+) -> None:
+    """Check a bundle, or a compressed-tensors, GPTQ or AWQ checkpoint."""
+    from samebits.cli.judging import judging
+
+    with judging("verify", checkpoint, out) as (result, _):
+        from samebits.card.devices import choose_device
+        from samebits.checkpoints import verification
+
+        choice = choose_device(device if against else device or "cpu")  # hashing needs no card
+        result.gaps += filter(None, [choice.gap])
+        if choice.device is not None:
+            with progress_bar("verifying") as progress:
+                verification.verify(
+                    result, checkpoint, against, device=choice.device, allow_diagnostic=allow_diagnostic,
+                    progress=progress,
+                )  # fmt: skip
+            _show_steps(result)
+
+
+def _show_steps(result: Result) -> None:
+    steps = {outcome.name: outcome.facts["rms_steps"] for outcome in result.outcomes if "rms_steps" in outcome.facts}
+    if steps:
+        median = statistics.median(steps.values())
+        say(f"error in steps (rms): the median tensor has {median:.2f}, and plain rounding gives 0.29. The farthest:")
+        for name in sorted(steps, key=steps.__getitem__, reverse=True)[:_TENSORS_SHOWN]:
+            say(f"{steps[name]:8.2f}  {name}")
