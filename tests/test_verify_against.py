@@ -13,6 +13,7 @@ from commands import samebits
 from quantizers import SMOL, projections, write_checkpoint, write_model
 from samebits import InputError, Result, Verdict
 from samebits.bits.seeded import Seeded
+from samebits.checkpoints.settings import changed_settings
 from samebits.checkpoints.verification import verify
 from samebits.models.pretrained import load_pretrained
 
@@ -127,6 +128,14 @@ EDITS = {
     "all zeros": ("rounded", "nibbles", slice(None), lambda nibbles: 8),
     "all scales zero": ("calibrated", "scales", slice(None), lambda scales: 0),
     "all scales a third too large": ("calibrated", "scales", slice(None), lambda scales: 1.33 * scales),
+    "all scales 7% too large": ("calibrated", "scales", slice(None), lambda scales: 1.07 * scales),
+    "codes half a step low": (
+        "calibrated",
+        "nibbles",
+        (slice(None), slice(0, None, 2)),
+        lambda n: (n - 1).clamp(min=0),
+    ),
+    "codes that wrapped": ("calibrated", "nibbles", slice(None), lambda n: n.where((n < 15) | (garbage(n) > 1), 0)),
 }
 
 
@@ -138,6 +147,23 @@ def test_damage_that_has_no_name_still_fails(one_layer, edit):
         weights[GATE] = replace(weights[GATE], **{part: edited(getattr(weights[GATE], part), place, value)})
 
     assert list(causes(one_layer(kind, change))) == [GATE]
+
+
+def test_a_g_idx_of_the_right_counts_but_the_wrong_order(one_layer):
+    def change(weights, state):
+        weights.update({name: replace(weights[name], groups=weights[name].groups.flip(0)) for name in (GATE, DOWN)})
+
+    assert causes(one_layer("calibrated", change)) == {GATE: "g_idx", DOWN: "g_idx"}
+
+
+def test_settings_are_compared_wherever_they_are_kept():
+    old, new = (
+        {"model_type": "llama", "rope_theta": 1e5},
+        {"model_type": "llama", "rope_parameters": {"rope_theta": 1e5}},
+    )
+    assert changed_settings(new, old) == changed_settings(old, new) == []
+    assert changed_settings({"model_type": "llama"}, new) == ["rope_theta is 10000, and the source's 100000.0"]
+    assert "rope_type" in changed_settings(old, old | {"rope_scaling": {"type": "yarn"}})[0]
 
 
 def test_zeros_under_huge_scales_are_not_within_half_a_step(one_layer):

@@ -40,10 +40,12 @@ class Component:
 
     def require_cover(self, widths: Mapping[str, int], loops: int, dtype: torch.dtype) -> None:
         """Every group of the model, and no other, has a usable scaling; a selected one has one for every loop."""
-        if extra := sorted({group for group, _ in self.scalings} - widths.keys()):
-            raise InputError(f"the component has {some_of(extra)}, but the model's groups are {some_of(list(widths))}")
-        if missing := [group for group in widths if (group, None) not in self.scalings]:
-            raise InputError(f"the component has no scaling for {some_of(missing)}")
+        extra = sorted({group for group, _ in self.scalings} - widths.keys())
+        missing = [group for group in widths if (group, None) not in self.scalings]
+        problems = [f"no scaling for {some_of(missing)}"] * bool(missing)
+        problems += [f"{some_of(extra)}, which the model lacks"] * bool(extra)
+        if problems:
+            raise InputError(f"the component has {'; and it has '.join(problems)}")
         for (group, loop), stored in self.scalings.items():
             where = f"the component's {_key(group, loop)}"
             if loop is not None and loop >= loops:
@@ -77,7 +79,11 @@ def parse_component(path: Path, content: memoryview) -> Component:
         scalings[(variant[1], int(variant[2])) if variant else (name, None)] = tensor
     return Component(
         model=field("model", ".+", "the model's name"),
-        revision=field("revision", "[0-9a-f]{40}|[0-9a-f]{64}", "a whole commit hash, or a backbone's SHA-256").lower(),
+        revision=field(
+            "revision",
+            "[0-9a-f]{40}|[0-9a-f]{64}",
+            "a whole commit hash, or the backbone's SHA-256 that samebits.write_component fills in",
+        ).lower(),
         full_run=field("full_run", "true|false", "true or false").lower() == "true",
         loops=loops,
         scalings=scalings,
@@ -107,7 +113,7 @@ def write_component(
     for group, variants in (loop_scalings or {}).items():
         tensors |= {_key(group, loop): scaling for loop, scaling in enumerate(variants)}
         metadata["loops"] = str(len(variants))
-    owned = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    owned = {name: torch.as_tensor(tensor).detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     write_atomically(Path(path), safetensors.torch.save(owned, metadata), overwrite=False)
 
 

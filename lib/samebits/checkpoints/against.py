@@ -11,6 +11,7 @@ from samebits.checkpoints.formats import Checkpoint
 from samebits.checkpoints.judge import GROUP, Expectation, Judge, fail_outliers
 from samebits.checkpoints.layouts import ImportedWeight
 from samebits.checkpoints.misreadings import RESCALED
+from samebits.checkpoints.settings import changed_settings
 from samebits.checkpoints.steps import Reading
 from samebits.errors import DamagedData, InputError
 from samebits.files.model_files import ModelFiles
@@ -41,6 +42,8 @@ class Comparison:
     def outcomes(self) -> Iterator[Outcome]:
         """One for each tensor of the source, and for each that the source lacks."""
         checkpoint, judged = self._checkpoint, []
+        changed = changed_settings(checkpoint.files.config, self._model.config)
+        yield Outcome(GROUP, "config.json", Status.FAIL if changed else Status.PASS, "\n".join(changed))
         for module in sorted(self._norm_of, key=lambda module: self._producer_of[module] is not None):
             try:
                 judged.append(self._matrix(module))

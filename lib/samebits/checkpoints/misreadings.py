@@ -50,7 +50,23 @@ class Diagnosis:
         if found is None and self._free_dim == 0 and self._whole.scales.shape[1] == 1:
             # With one scale a row, shifted scales look like rescaled rows.
             found = self._best(options, None, min(misfit(self._reading.values(), self._source), 1.2 * self._misfit))
-        return found
+        return found or self._regrouped()
+
+    def _regrouped(self) -> Cause | None:
+        """Lets some columns each choose the group that fits them best."""
+        sample = self._reading
+        if self._free_dim == 1 or len(self._source) < 32:
+            return None
+        source = self._source if self._free_dim is None else _fitted(sample.values(), self._source, 0)
+        columns = torch.linspace(0, source.shape[1] - 1, 64, device=source.device).long().unique()
+        values = (sample.nibbles[:, columns, None] - sample.zeros[:, None]) * sample.scales[:, None]
+        errors = (
+            ((values - source[:, columns, None]) / source.norm(dim=1)[:, None, None]).nan_to_num(0, 0, 0).norm(dim=0)
+        )
+        stated = errors.gather(1, sample.groups[columns, None]).flatten()
+        if (errors.amin(dim=1) < 0.8 * stated).float().mean() > 0.4 and misfit(sample.values(), source) < 0.8:
+            return "g_idx", "its columns fit other groups than the ones that they are given"
+        return None
 
     def gross_cause(self, word_dim: int, recognize: Recognizer) -> Cause | None:
         if found := self._best(self._reordered_readings(word_dim), self._free_dim, 0.7 * self._misfit):
@@ -101,8 +117,6 @@ class Diagnosis:
             )
             yield (NIBBLE_ORDER, f"{particulars}, in the zero points alone"), replace(sample, zeros=zeros)
         yield ("signed nibbles", "they are two's complement, not offset"), replace(sample, nibbles=sample.nibbles ^ 8)
-        if not torch.equal(in_order := sample.groups.sort().values, sample.groups):
-            yield ("g_idx", "the groups run in order, and g_idx says otherwise"), replace(sample, groups=in_order)
 
     def _moved(self, recognize: Recognizer) -> Cause | None:
         """Its codes may be those of another tensor, or of other rows or columns of this one."""
@@ -119,7 +133,10 @@ class Diagnosis:
             if moved.float().mean() > 0.2:
                 within_words = bool((origin // 8 == places // 8)[moved].float().mean() > 0.9)
                 place, taken_from = int(places[moved][0]), int(origin[moved][0])
-                return NIBBLE_ORDER if within_words else SWAPPED_SHARDS, f"{what} {place} holds {what} {taken_from}"
+                return (
+                    NIBBLE_ORDER if within_words else SWAPPED_SHARDS,
+                    f"many {what}s moved: {place} holds {taken_from}",
+                )
         return None
 
 

@@ -20,6 +20,7 @@ FAR = 2.0  # errors count as no more than this in `typical`, and garbage has mos
 _ROUNDED, _BEYOND_ROUNDING = 0.6, 1.1  # half a step and a whole one, with room for 16-bit arithmetic
 _TILE = (64, 8)  # eight columns share a word, so damage to a file covers eight at once
 _LOST_ROWS = 4
+_SYSTEMATIC, _WRAPPED = 0.12, 13  # in steps
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,9 @@ class Errors:
     lost_tiles: torch.Tensor  # most elements are far off
     misscaled_columns: torch.Tensor  # off by a factor, by more than error compensation ever makes of one column
     leaning_share: float  # of the columns: off by a factor, by more than chance
+    factor: float  # by which the whole is off; 1 where that is within chance
+    offset: float  # in steps, likewise
+    wrapped_share: float  # of the rows or of the columns, whichever is less, with a code at the wrong end of its range
 
     @property
     def is_plain_rounding(self) -> bool:
@@ -105,6 +109,12 @@ class Errors:
         """What no quantizer does, however it was calibrated."""
         if self.typical > 1 or self.relative > 0.5:
             return f"it is typically {self.typical:.2f} steps from its source, {self.relative:.0%} of the source's norm"
+        if self.offset:
+            return f"its values are {self.offset:+.2f} steps off on average, as when codes are truncated"
+        if self.factor != 1:
+            return f"its values are {self.factor:.2f} times their source"
+        if self.wrapped_share > 0.1:
+            return "all over it, codes lie at the wrong end of their range, as when they wrap for want of a clamp"
         if self.leaning_share > 0.25:
             return f"{self.leaning_share:.0%} of its columns are off by a factor"
         if self.is_plain_rounding and (largest := float(self.largest_by_row.max())) > _BEYOND_ROUNDING:
@@ -121,26 +131,36 @@ class Errors:
 def measure(reading: Reading, source: torch.Tensor) -> Errors:
     """`source` is float32 [N, K], with any rescaling already applied."""
     by_row, tiles = [], []
-    by_column, sums = source.new_zeros(4, source.shape[1]), source.new_zeros(3)
+    by_column, sums = source.new_zeros(4, source.shape[1]), source.new_zeros(4)
+    largest_by_column = source.new_zeros(source.shape[1])
     for rows, band in reading.bands():
         values, target = band.in_steps(source[rows])
         error = values - target
         size, square = error.abs(), error.square()
         by_row.append(torch.stack([square.mean(dim=1), size.amax(dim=1), (size > 1).sum(dim=1) / size.shape[1]]))
         by_column += torch.stack([part.sum(dim=0) for part in (square, error * target, target.square(), values.abs())])
+        largest_by_column = largest_by_column.maximum(size.amax(dim=0))
         # GPTQ zeroes the columns whose input is always zero.
         far = ((size > FAR) & (values != 0)).float()
         padded = F.pad(far, (0, -far.shape[1] % _TILE[1], 0, -len(far) % _TILE[0]))
         tiles.append(padded.unflatten(0, (-1, _TILE[0])).sum(dim=1).unflatten(1, (-1, _TILE[1])).sum(dim=2))
         unclipped = band.values().sub_(source[rows]).square_().sum()
-        sums += torch.stack([square.clamp_(max=FAR**2).sum(), unclipped, source[rows].square().sum()])
+        sums += torch.stack([square.clamp_(max=FAR**2).sum(), unclipped, source[rows].square().sum(), error.sum()])
 
     squares, largest, share_off = torch.cat(by_row, dim=1)
     total, along_target, target_squares, magnitude = by_column / len(source)
     systematic = along_target.abs() / target_squares.sqrt().clamp(min=1e-20)
     noise = (total - systematic.square()).clamp(min=0).sqrt()
     chance = 6 * noise / len(source) ** 0.5
+    # Values near zero round to it, and GPTQ's zeroed columns are no sign of a factor either.
+    telling = (target_squares > 1) & (magnitude > 0)
+    reach, along = target_squares[telling].mean(), along_target[telling].mean()
+    least = _SYSTEMATIC + 6 * float(squares.mean().sqrt()) / max(1, len(source) * int(telling.sum())) ** 0.5
+    offset = float(sums[3] / source.numel())
     return Errors(
+        factor=1 + float(along / reach) if along.abs() / reach.sqrt() > least else 1,
+        offset=offset if abs(offset) > 2 * least else 0,
+        wrapped_share=min(float((part > _WRAPPED).float().mean()) for part in (largest, largest_by_column)),
         rms=float(squares.mean().sqrt()),
         typical=float((sums[0] / source.numel()).sqrt()),
         relative=float((sums[1] / sums[2].clamp(min=source.numel() * reading.least_step**2)).sqrt().nan_to_num(0, 1e6)),
@@ -149,5 +169,5 @@ def measure(reading: Reading, source: torch.Tensor) -> Errors:
         lost_rows=share_off > 0.5,
         lost_tiles=torch.cat(tiles) > 0.55 * _TILE[0] * _TILE[1],
         misscaled_columns=(systematic > 0.35 + noise + chance) & (magnitude > 0),
-        leaning_share=float(((systematic > 0.15 + chance) & (magnitude > 0) & (target_squares > 1)).float().mean()),
+        leaning_share=float(((systematic > _SYSTEMATIC + chance) & telling).float().mean()),
     )

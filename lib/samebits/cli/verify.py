@@ -44,6 +44,8 @@ def verify(
 
 def _show_steps(result: Result) -> None:
     steps = {outcome.name: outcome.facts["rms_steps"] for outcome in result.outcomes if "rms_steps" in outcome.facts}
+    if len(result.failures) > max(8, len(result.outcomes) / 4):
+        say("many tensors fail: the whole export is wrong, or --against names another model than its source")
     if steps:
         median = statistics.median(steps.values())
         say(f"error in steps (rms): the median tensor has {median:.2f}, and plain rounding gives 0.29. The farthest:")

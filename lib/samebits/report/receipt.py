@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import samebits
+from samebits.errors import InputError
 from samebits.files.atomic import write_atomically, write_json
 from samebits.files.hashing import listing_digest
 from samebits.report.junit import junit_xml
@@ -27,6 +28,8 @@ class ReceiptWriter:
 
     def begin(self, result: Result) -> None:
         """Displace any earlier receipt first, so that no way of dying leaves an old pass."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InputError(f"{self.folder} is a file, and --out needs a folder")
         self.folder.mkdir(parents=True, exist_ok=True)
         for name in ("receipt.json", "junit.xml", "benchmark.json"):
             (self.folder / name).unlink(missing_ok=True)
