@@ -9,9 +9,13 @@ import pytest
 import torch
 
 from samebits.bits.digest import tensor_digest
+from samebits.checks.catalogue import Check
+from samebits.checks.judge import Judge
+from samebits.engine.samples import SeededEngine, seeded_engine
 from samebits.files.frozen import read_frozen, require_frozen
 from samebits.suite_hooks import pytest_runtest_setup  # noqa: F401
 from samebits.timing import Measurement
+from samebits.verdict import Outcome, Result, Status
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -39,6 +43,52 @@ def frozen(record: Callable[..., None]) -> Callable[..., None]:
         digest = tensor_digest(*tensors)
         record(frozen=name, digest=digest)
         require_frozen(name, digest, read_frozen())
+
+    return hold
+
+
+@pytest.fixture
+def passes(record: Callable[..., None]) -> Callable[..., None]:
+    """passes(judge, check) ends a test as that check of a subject ends."""
+
+    def run(judge: Judge, check: Check) -> None:
+        outcome = judge.outcome_of(check)
+        record(**outcome.facts)
+        if outcome.status is Status.KNOWN_FAILURE:
+            pytest.xfail(outcome.message)
+        if outcome.status is Status.NOT_RUN:
+            pytest.skip(outcome.message)
+        if outcome.status is not Status.PASS:
+            pytest.fail(str(outcome), pytrace=False)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def start_engine(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Iterator[SeededEngine]]:
+    """`yield from start_engine(model_type)` in a fixture. vLLM runs on the GPU if this process has one."""
+
+    def start(model_type: str, **options: object) -> Iterator[SeededEngine]:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        with seeded_engine(model_type, tmp_path_factory.mktemp("engine") / model_type, device, **options) as engine:
+            yield engine
+
+    return start
+
+
+@pytest.fixture
+def agrees(record: Callable[..., None]) -> Callable[..., None]:
+    """agrees(engine, outcomes) demands that every layer passed, and puts the table in the receipt."""
+
+    def hold(engine: SeededEngine, outcomes: list[Outcome]) -> None:
+        layers = {outcome.name: outcome.facts["sites"] for outcome in outcomes if "sites" in outcome.facts}
+        record(
+            engine=engine.facts,
+            parity={"sides": outcomes[0].group, "unit": outcomes[0].facts["unit"], "layers": layers},
+        )
+        result = Result("parity", outcomes[0].group, outcomes)
+        if not result:
+            (pytest.fail if result.failures else pytest.skip)(repr(result))
 
     return hold
 

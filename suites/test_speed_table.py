@@ -9,6 +9,7 @@ from breakable_cuda_graphs import no_graph
 
 from samebits import Fp8Table, NGramEmbedding, assert_same_bits, ngram_ids
 from samebits.bits.seeded import Seeded
+from samebits.engine.ngram_layer import WholeLayer
 from samebits.files.sparse import write_sparse_file
 from samebits.graphs.capture import CapturedStep
 from samebits.table.samples import PREFIX, REAL_WIDTH, sample_config, sample_requests
@@ -32,16 +33,40 @@ def tables(tmp_path_factory):
     mapping = np.asarray(np.memmap(folder / "whole", np.uint8, "r", shape=(CONFIG.rows, REAL_WIDTH)))
     on_every_page = torch.arange(0, CONFIG.rows, 4096 // REAL_WIDTH)
     assert_same_bits(layer.table(on_every_page).view(torch.uint8), torch.from_numpy(mapping[on_every_page.numpy()]))
-    yield layer, mapping
+    yield layer, mapping, folder
     for file in folder.iterdir():
         file.unlink()
+
+
+def race_on_new_tokens(race, topic, steps, batch, ids=None):
+    """Every call reads other rows, so that the processor's caches cannot serve them. `ids` follows the tokens."""
+    tokens = len(batch[0])
+    calls, rounds = 3 if tokens > 1000 else 40, 9 if tokens < 1000 or "numpy" in steps else 3
+    supply = Seeded("tokens").integers(0, CONFIG.vocab_size - 1, (2 * calls * (rounds + 1), tokens)).cuda()
+    fresh = iter([(new, ngram_ids(CONFIG, new, *batch[1:])) for new in supply])
+
+    def on_new_tokens(step):
+        once = on_the_wall(step, "cuda")
+
+        def one_call():
+            new_tokens, new_ids = next(fresh)
+            batch[0].copy_(new_tokens)
+            if ids is not None:
+                ids.copy_(new_ids)
+            return once()
+
+        return lambda: statistics.median(one_call() for _ in range(calls))
+
+    (_, ours), (name, peer) = steps.items()
+    race(f"{topic}, batch of {tokens:,}", on_new_tokens(ours), {name: on_new_tokens(peer)}, rounds)
+    assert_same_bits(ours().view(torch.uint8).flatten(), peer().view(torch.uint8).flatten())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["replayed", "eager"])
 @pytest.mark.parametrize("tokens", [1, 32, 256, 8192])
 def test_hash_and_lookup(tables, tokens, mode, race):
-    layer, mapping = tables
+    layer, mapping, _ = tables
     batch = sample_requests(CONFIG, tokens, "cuda")
     ids = ngram_ids(CONFIG, *batch)
 
@@ -53,25 +78,22 @@ def test_hash_and_lookup(tables, tokens, mode, race):
         numpy_index(out := torch.empty((*ids.shape, REAL_WIDTH), dtype=torch.uint8, device="cuda"))
         return out
 
-    steps = [lambda: layer.rows(*batch), with_numpy]
+    steps = {"samebits": lambda: layer.rows(*batch), "numpy": with_numpy}
     if mode == "replayed":
-        steps = [CapturedStep(step).replay for step in steps]
+        steps = {name: CapturedStep(step).replay for name, step in steps.items()}
+    race_on_new_tokens(race, f"hash plus lookup, {mode}", steps, batch, ids)
 
-    # Every call reads other rows, so that the processor's caches cannot serve them.
-    calls, rounds = 3 if tokens > 1000 else 40, 9
-    supply = Seeded("tokens").integers(0, CONFIG.vocab_size - 1, (2 * calls * (rounds + 1), tokens)).cuda()
-    fresh = iter([(new, ngram_ids(CONFIG, new, *batch[1:])) for new in supply])
 
-    def on_new_tokens(step):
-        once = on_the_wall(step, "cuda")
-
-        def one_call():
-            for buffer, values in zip((batch[0], ids), next(fresh), strict=True):
-                buffer.copy_(values)
-            return once()
-
-        return lambda: statistics.median(one_call() for _ in range(calls))
-
-    ours, peer = map(on_new_tokens, steps)
-    race(f"hash plus lookup, {mode}, batch of {tokens:,}", ours, {"numpy": peer}, rounds)
-    assert_same_bits(steps[0]().view(torch.uint8), steps[1]())
+@pytest.mark.gpu
+@pytest.mark.vllm
+@pytest.mark.parametrize("mode", ["replayed", "eager"])
+@pytest.mark.parametrize("tokens", [1, 32, 8192])
+def test_beside_disk_offload(tables, tokens, mode, race):
+    """vLLM stages its rows outside any graph, so it has only the one mode."""
+    ours, _, folder = tables
+    theirs = WholeLayer(CONFIG, folder, PREFIX, "disk", torch.device("cuda"), tokens)
+    batch = sample_requests(CONFIG, tokens, "cuda")
+    steps = {"samebits": lambda: ours.rows(*batch), "vLLM's disk_offload": lambda: theirs.rows(*batch)}
+    if mode == "replayed":
+        steps["samebits"] = CapturedStep(steps["samebits"]).replay
+    race_on_new_tokens(race, f"hash plus lookup, {mode}", steps, batch)

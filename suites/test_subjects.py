@@ -3,7 +3,6 @@
 import pytest
 
 from samebits.checks.shipped import sound_subjects
-from samebits.verdict import Status
 
 CASES = [
     pytest.param(
@@ -17,12 +16,5 @@ CASES = [
 
 
 @pytest.mark.parametrize(("judge", "check"), CASES)
-def test_passes(judge, check, record):
-    outcome = judge.outcome_of(check)
-    record(**outcome.facts)
-    if outcome.status is Status.KNOWN_FAILURE:
-        pytest.xfail(outcome.message)
-    if outcome.status is Status.NOT_RUN:
-        pytest.skip(outcome.message)
-    if outcome.status is not Status.PASS:
-        pytest.fail(str(outcome), pytrace=False)
+def test_passes(judge, check, passes):
+    passes(judge, check)

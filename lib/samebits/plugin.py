@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Generator
 from dataclasses import asdict
@@ -34,11 +35,13 @@ def pytest_configure(config: pytest.Config) -> None:
 def name_of(node_id: str) -> tuple[str, str]:
     """`test_packing.py::test_codes[cuda]` -> the suite and the check."""
     file, _, test = node_id.partition("::")
-    return PurePath(file).stem.removeprefix("test_"), test.removeprefix("test_") or "collection"
+    return PurePath(file).stem.removeprefix("test_"), re.sub("^Test|(^|(?<=::))test_", "", test) or "collection"
 
 
 def rerun_command(node_id: str, on_gpu: bool) -> str:
-    return shlex.join(["samebits", "card", "--device", "cuda" if on_gpu else "cpu", "-k", node_id.rpartition("::")[2]])
+    return shlex.join(
+        ["samebits", "card", "--device", "cuda" if on_gpu else "cpu", "-k", " and ".join(node_id.split("::")[1:])]
+    )
 
 
 class _Recorder:
@@ -87,13 +90,20 @@ class _Recorder:
         outcome = Outcome(*name_of(nodeid), *_status(phases), seconds=sum(phase.duration for phase in phases))
         outcome.facts = dict(phases[-1].user_properties)
         if outcome.status is Status.FAIL:
-            outcome.rerun = rerun_command(nodeid, "gpu" in phases[-1].keywords)
+            markers = phases[-1].keywords
+            outcome.rerun = rerun_command(nodeid, "gpu" in markers or ("vllm" in markers and _has_gpu()))
         self._reporter.send("outcome", node_id=nodeid, outcome=asdict(outcome))
 
     def pytest_unconfigure(self) -> None:
         from samebits.card.identity import describe_process
 
         self._reporter.send("finished", process=describe_process())
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def _status(phases: list[pytest.TestReport]) -> tuple[Status, str]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+OUTSIDE_SCOPE = "outside the scope: "  # begins the reason of a skip that leaves no gap
+
 
 class Verdict(StrEnum):
     PASS = "pass"

@@ -62,7 +62,7 @@ class Worker:
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", *arguments(str(events))],
-                env=_finding_this_package(environment),
+                env=finding_this_package(environment),
                 stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, process_group=0,
                 preexec_fn=_die_with_parent,  # a killed run must not leave work on the card
             )  # fmt: skip
@@ -115,7 +115,7 @@ class Worker:
         self._folder.cleanup()
 
 
-def _finding_this_package(environment: Mapping[str, str]) -> dict[str, str]:
+def finding_this_package(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
     """A bare checkout is on the parent's path only."""
     if paths.SUITES.is_relative_to(paths.PACKAGE):
         return dict(environment)

@@ -15,7 +15,7 @@ from samebits.checks.rig import Probes, Rig
 from samebits.checks.rows import Rows, find_rows
 from samebits.checks.scenario import Function, Inputs
 from samebits.checks.values import CannotTest, Fault, Snapshot, snapshot, tensors_in
-from samebits.graphs.capture import CapturedStep, StalledCopies, stall
+from samebits.graphs.capture import StalledCopies, stall
 
 _LABELS = ("first", "second", "third")
 
@@ -37,7 +37,7 @@ class _Bucket:
     def capture(self, pool: Any = None) -> None:
         self._buffers = self._rig.put(self.inputs[0])
         # The copy is work downstream of any break, and only it is compared.
-        self._step = CapturedStep(lambda: snapshot(self._function(*self._buffers)), pool)
+        self._step = self._rig.subject.capture(lambda: snapshot(self._function(*self._buffers)), pool)
         self._rig.notes["eager breaks"] = max(self._rig.notes["eager breaks"], self._step.breaks)
 
     def replay(self, inputs: Inputs) -> Snapshot:

@@ -30,7 +30,7 @@ class Control:
 
     @property
     def subject(self) -> Subject:
-        return _subjects_of(FAULTS / f"{self.topic}.py")[self.name]
+        return subjects_of(FAULTS / f"{self.topic}.py")[self.name]
 
     def job(self, device: str, seed: int = 0) -> Job:
         return Job(self.name, str(FAULTS / f"{self.topic}.py"), device, seed, case=self.check)
@@ -49,10 +49,10 @@ def is_caught(outcome: Outcome) -> bool:
 def sound_subjects(device: str, seed: int = 0) -> Iterator[tuple[str, Judge]]:
     """Each with the name of its file."""
     for file in sorted((paths.FIXTURES / "subjects").glob("*.py")):
-        for name, subject in _subjects_of(file).items():
+        for name, subject in subjects_of(file).items():
             yield file.stem, Judge(subject, Job(name, str(file), device, seed))
 
 
 @cache
-def _subjects_of(file: Path) -> dict[str, Subject]:
+def subjects_of(file: Path) -> dict[str, Subject]:
     return {name: value for name, value in runpy.run_path(str(file)).items() if isinstance(value, Subject)}

@@ -16,6 +16,7 @@ from samebits.bits.seeded import Seeded, powers_of_two
 from samebits.checks.scenario import Case, Contract, Function, Inputs, Purpose, Scenario
 from samebits.checks.values import is_arithmetic, map_tensors, tensors_in
 from samebits.errors import InputError
+from samebits.graphs.capture import CapturedStep
 
 CLAIMS = ("batch-invariant", "layout-invariant", "compile", "graph")
 _LARGEST_INPUT_BYTES = 64 << 20
@@ -27,7 +28,7 @@ class Subject:
 
     `reference` must give the same bytes. `claims` are promises beyond the default checks. `known_failures` maps a
     check to the reason why it fails. `max_rows` bounds `rows`. `padding_index` is what an engine writes into the
-    padded rows of integer inputs, which the subject must then ignore.
+    padded rows of integer inputs, which the subject must then ignore. `capture` is how the graph claim is captured.
     """
 
     build: Callable[[torch.device], Function]
@@ -38,6 +39,7 @@ class Subject:
     max_rows: int = 2049
     padding_index: int | None = None
     contract: Contract | None = field(default=None, repr=False)  # set by samebits.contracts
+    capture: type[CapturedStep[Any]] = field(default=CapturedStep, repr=False)
 
     def __post_init__(self) -> None:
         for role in ("build", "inputs", "reference"):

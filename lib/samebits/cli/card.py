@@ -6,7 +6,6 @@ import json
 import os
 import tempfile
 from enum import StrEnum
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -50,6 +49,7 @@ def card(
     from samebits.cli.judging import Watch, judging
 
     with judging("card", "not yet chosen", out) as (result, writer):
+        from samebits import vllm_setup
         from samebits.card.devices import choose_device
         from samebits.card.guard import Guard
         from samebits.card.identity import describe_machine, source_digests
@@ -62,7 +62,7 @@ def card(
                 raise InputError("-m gpu and --device cpu contradict each other")
             device = device or "cuda"
         choice = choose_device(device)
-        with_vllm = find_spec("vllm") is not None if vllm is None else vllm
+        with_vllm = vllm_setup.installed_version() is not None if vllm is None else vllm
         available = {Scope.cpu: True, Scope.gpu: choice.device != "cpu", Scope.vllm: with_vllm}
         scopes = [scope for scope in Scope if (scope in markers if markers else available[scope])]
 
@@ -71,9 +71,13 @@ def card(
         result.gaps += filter(
             None, [choice.gap, None if keyword is None else f"the run was filtered with -k {keyword!r}"]
         )
-        if choice.device is not None:
-            with watch.holding(on_gpu=Scope.gpu in scopes):
-                _run_suites(result, writer, watch, scopes, keyword, timeout)
+        if Scope.vllm in scopes and (problem := vllm_setup.why_unusable()):
+            result.gaps.append(f"{problem} (--no-vllm leaves it out of the scope)")
+            scopes.remove(Scope.vllm)
+        if choice.device is not None and scopes:
+            on_gpu = choice.device != "cpu" and scopes != [Scope.cpu]
+            with watch.holding(on_gpu):
+                _run_suites(result, writer, watch, scopes, on_gpu, keyword, timeout)
 
 
 def _require_valid_filter(keyword: str | None) -> None:
@@ -87,15 +91,29 @@ def _require_valid_filter(keyword: str | None) -> None:
 
 
 def _run_suites(
-    result: Result, writer: ReceiptWriter, watch: Watch, scopes: list[Scope], keyword: str | None, patience: float
+    result: Result,
+    writer: ReceiptWriter,
+    watch: Watch,
+    scopes: list[Scope],
+    on_gpu: bool,
+    keyword: str | None,
+    patience: float,
 ) -> None:
     import torch
 
     from samebits.cli.judging import process_facts
     from samebits.cli.suite_run import Lane, SuiteRun
     from samebits.report.speed import speed_summary
+    from samebits.vllm_setup import environment_for
 
     filters = [] if keyword is None else [f"-k={keyword}"]
+
+    selections = {Scope.cpu: "cpu", Scope.gpu: "gpu and not vllm", Scope.vllm: "vllm" if on_gpu else "vllm and not gpu"}
+
+    def lane(scope: Scope, narrowing: str, options: list[str], threads: int) -> Lane:
+        variables = environment_for("cuda" if on_gpu else "cpu") if scope is Scope.vllm else {}
+        arguments = ["-m", f"{selections[scope]} and {narrowing}", *options, *filters]
+        return Lane(arguments, on_gpu and scope is not Scope.cpu, threads, variables)
 
     def on_tick() -> None:
         show_progress(len(result.outcomes), sum(len(lane.collected) for lane in run.lanes))
@@ -107,19 +125,18 @@ def _run_suites(
         shares = min(1 + cores // 8, _MOST_SHARES)
         threads = min(torch.get_num_threads(), max(1, cores // (len(scopes) * (shares + 1))))
         lanes = {
-            (scope, share): Lane(
-                ["-m", f"{scope} and not benchmark", "--samebits-share", str(share), str(shares), *filters],
-                scope is Scope.gpu, threads,
-            )
+            (scope, share): lane(scope, "not benchmark", ["--samebits-share", str(share), str(shares)], threads)
             for scope in scopes
             for share in range(shares + 1)
-        }  # fmt: skip
+        }
         result.facts["workers"] = {"processes": len(lanes), "threads_each": threads}
         run.run(*lanes.values())
         # The benchmarks come last and alone, so that nothing competes with them.
         timings = Path(scratch, "benchmark.json")
-        timed = ["-m", f"({' or '.join(scopes)}) and benchmark", f"--benchmark-json={timings}", *filters]
-        run.run(Lane(timed, Scope.gpu in scopes))
+        # vLLM sets a process up for one device, so on the CPU it has no benchmark.
+        chosen = " or ".join(f"({selections[scope]})" for scope in scopes if on_gpu or scope is not Scope.vllm)
+        if chosen:
+            run.run(Lane(["-m", f"({chosen}) and benchmark", f"--benchmark-json={timings}", *filters], on_gpu))
         if timings.exists() and timings.stat().st_size:
             writer.write_benchmarks(json.loads(timings.read_bytes()))
 
@@ -127,6 +144,9 @@ def _run_suites(
         found = {scope for (scope, _), lane in lanes.items() if lane.collected}
         empty = [scope for scope in scopes if scope not in found]
         result.gaps += [f"no check of scope {scope} was found (-m and --no-vllm narrow the scope)" for scope in empty]
+    if run.outside_scope:
+        result.facts["outside_scope"] = sorted(run.outside_scope)
+        result.scope += ", without " + " and ".join(sorted(reason.partition(":")[0] for reason in run.outside_scope))
     result.outcomes.sort(key=lambda outcome: (outcome.group, outcome.name))
     result.facts |= process_facts([lane.process for lane in run.lanes if lane.process])
     result.facts["speed"] = speed_summary(result.outcomes)

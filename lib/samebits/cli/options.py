@@ -24,3 +24,6 @@ LockDescriptor = Annotated[
 ModelDtype = Annotated[
     str, typer.Option("--dtype", metavar="DTYPE", help="bfloat16, float16, float32, or auto for the checkpoint's own.")
 ]
+AllowDiagnostic = Annotated[
+    bool, typer.Option("--allow-diagnostic", help="Accept a bundle from a partial calibration.")
+]

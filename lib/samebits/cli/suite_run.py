@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 from samebits import paths
 from samebits.plugin import name_of, rerun_command
-from samebits.verdict import Outcome, Result, Status
+from samebits.verdict import OUTSIDE_SCOPE, Outcome, Result, Status
 from samebits.workers import POLL_SECONDS, Event, Worker
 
 _PYTEST_ENDED_NORMALLY = (0, 1, 5)  # all passed, some failed, none selected
@@ -25,6 +25,7 @@ class Lane:
     arguments: Sequence[str]
     on_gpu: bool
     threads: int | None = None  # by default, torch chooses
+    variables: Mapping[str, str] = field(default_factory=dict)
     collected: list[str] = field(default_factory=list)
     reported: set[str] = field(default_factory=set)
     running: str | None = None
@@ -39,6 +40,7 @@ class SuiteRun:
     on_tick: Callable[[], None] = lambda: None
     suites: Path = paths.SUITES
     lanes: list[Lane] = field(default_factory=list)
+    outside_scope: set[str] = field(default_factory=set)
 
     def run(self, *lanes: Lane) -> None:
         """Run the lanes side by side, and add their outcomes to the result as they come."""
@@ -60,6 +62,7 @@ class SuiteRun:
         environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HYPOTHESIS_STORAGE_DIRECTORY": str(self.scratch)}
         environment.pop("PYTHONOPTIMIZE", None)  # it would strip assertions
         environment.pop("TRITON_INTERPRET", None)  # the kernels must run on the card
+        environment |= lane.variables
         if lane.threads:
             environment["OMP_NUM_THREADS"] = str(lane.threads)
         own_folder = self.scratch / f"lane-{[id(other) for other in self.lanes].index(id(lane))}"
@@ -78,9 +81,12 @@ class SuiteRun:
             case "started":
                 lane.running = event["node_id"]
             case "outcome":
+                outcome = Outcome(**event["outcome"])
+                if outcome.status is Status.NOT_RUN and OUTSIDE_SCOPE in outcome.message:
+                    self.outside_scope.add(outcome.message.partition(OUTSIDE_SCOPE)[2])
                 # Every lane collects every file, so each would report one that does not import.
-                if not any(event["node_id"] in other.reported for other in self.lanes):
-                    self.result.outcomes.append(Outcome(**event["outcome"]))
+                elif not any(event["node_id"] in other.reported for other in self.lanes):
+                    self.result.outcomes.append(outcome)
                 lane.reported.add(event["node_id"])
                 lane.running = None
             case "finished":

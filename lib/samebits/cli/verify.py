@@ -18,9 +18,7 @@ _TENSORS_SHOWN = 5
 def verify(
     checkpoint: Annotated[str, typer.Argument(help="A bundle or an INT4 checkpoint: a folder or a Hugging Face name.")],
     against: Annotated[str | None, typer.Option(metavar="MODEL", help="The dense model that it was made from.")] = None,
-    allow_diagnostic: Annotated[
-        bool, typer.Option("--allow-diagnostic", help="Let a bundle from a partial calibration pass.")
-    ] = False,
+    allow_diagnostic: options.AllowDiagnostic = False,
     device: options.Device = None,
     out: options.Out = Path("reports/verify"),
 ) -> None:

@@ -47,7 +47,7 @@ class ModelFiles:
         return dict(sorted(digests.items()))
 
 
-def find_folder(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+def find_folder(model: str | os.PathLike[str], revision: str | None = None, *, with_tokenizer: bool = False) -> Path:
     """The folder itself, or the download of a Hugging Face name. Pickled weights are never fetched."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -63,6 +63,7 @@ def find_folder(model: str | os.PathLike[str], revision: str | None = None) -> P
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()
     wanted, unwanted = ["*.json", "*.safetensors", "SHA256SUMS"], ["*/*", "consolidated*"]
+    wanted += ["merges.txt", "*.model"] * with_tokenizer
     try:
         download = huggingface_hub.snapshot_download
         return Path(str(download(model, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted)))

@@ -18,18 +18,23 @@ _STALL_CYCLES = 40_000_000  # about 20 ms: far longer than the host needs to run
 class CapturedStep(Generic[Output]):
     """`step` reads fixed buffers. Functions wrapped in breakable_cuda_graphs.no_graph run eagerly in every replay."""
 
-    def __init__(self, step: Callable[[], Output], pool: Any = None) -> None:
-        from breakable_cuda_graphs import BreakableCUDAGraph, breakable_graph
+    _graph: Any
 
-        self._graph, self.breaks = BreakableCUDAGraph(pool), 0
-        stream = _capture_stream(torch.cuda.current_device())
+    def __init__(self, step: Callable[[], Output], pool: Any = None) -> None:
+        self.breaks, stream = 0, _capture_stream(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a step may begin or end with a break
             step()  # libraries set themselves up for each stream, which they cannot do while it captures
-            with breakable_graph(self._graph, stream, barrier_fn=self._count_break):
-                self._output = step()
+            self._output = self._capture(step, pool)
         torch.cuda.current_stream().wait_stream(stream)
+
+    def _capture(self, step: Callable[[], Output], pool: Any) -> Output:
+        from breakable_cuda_graphs import BreakableCUDAGraph, breakable_graph
+
+        self._graph = BreakableCUDAGraph(pool)
+        with breakable_graph(self._graph, torch.cuda.current_stream(), barrier_fn=self._count_break):
+            return step()
 
     def _count_break(self) -> None:
         self.breaks += 1

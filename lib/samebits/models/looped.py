@@ -136,15 +136,18 @@ def seeded_model(
         model = LoopedModel(config)
 
     def draw(name: str, shape: torch.Size) -> tuple[str, torch.Tensor]:
-        bits = Seeded("looped", seed, name)
-        if len(shape) == 1:
-            return name, 1 + bits.uniform(shape, dtype, bound=0.25, device=device)
-        return name, bits.uniform(shape, dtype, bound=_bound(shape[1]), device=device)
+        return name, seeded_parameter(Seeded("looped", seed, name), shape, dtype, device)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         state = dict(pool.map(lambda item: draw(item[0], item[1].shape), model.named_parameters()))
     model.load_state_dict(state, assign=True)
     return model.requires_grad_(False).eval()
+
+
+def seeded_parameter(bits: Seeded, shape: torch.Size, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+    if len(shape) == 1:
+        return 1 + bits.uniform(shape, dtype, bound=0.25, device=device)
+    return bits.uniform(shape, dtype, bound=_bound(shape[1]), device=device)
 
 
 def seeded_variants(model: LoopedModel, group_size: int = 32, seed: int = 0) -> dict[str, GroupWeights]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import inspect
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,20 +48,38 @@ class Pretrained:
 
 
 def load_pretrained(name: str, device: str, dtype: str = "auto") -> Pretrained:
+    require_dtype(dtype)
+    model = load_causal_model(name, dtype).to(device)
+    return Pretrained(Path(name).resolve().name if Path(name).exists() else name, model, load_tokenizer(name))
+
+
+def require_dtype(dtype: str) -> None:
     if dtype not in DTYPES:
         raise InputError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+
+
+def load_causal_model(name: str, dtype: str | torch.dtype) -> Any:
+    with _loading(name) as transformers:
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random")
+    return model.requires_grad_(False).eval()
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading(name) as transformers:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
     try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        yield transformers
     except Exception as error:  # the hub, transformers and safetensors each have their own kinds
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} cannot be loaded as a causal language model: {cause}") from error
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random")
-    shown = Path(name).resolve().name if Path(name).exists() else name
-    return Pretrained(shown, model.to(device).requires_grad_(False).eval(), tokenizer)

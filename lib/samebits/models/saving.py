@@ -1,4 +1,4 @@
-"""Writes the seeded looped model as a Hugging Face folder, and a seeded calibration of it."""
+"""Seeded models as Hugging Face folders, and a seeded calibration."""
 
 from __future__ import annotations
 
@@ -10,32 +10,52 @@ import torch
 from samebits.bits.elements import dtype_name
 from samebits.bits.seeded import Seeded
 from samebits.bundles.component import write_component
+from samebits.errors import InputError
 from samebits.files.atomic import write_json
-from samebits.models.looped import LoopedModel
+from samebits.files.model_files import open_model
+from samebits.models.looped import LoopedConfig, LoopedModel, seeded_parameter
 from samebits.packed.groups import linear_groups
+
+_SETTINGS = {
+    "total_ut_steps": "loops", "num_hidden_layers": "layers", "hidden_size": "hidden_size",
+    "intermediate_size": "intermediate_size", "num_attention_heads": "heads", "num_key_value_heads": "heads",
+    "vocab_size": "vocab_size", "rope_theta": "rope_theta", "rms_norm_eps": "norm_eps",
+}  # fmt: skip
 
 
 def save_model(model: LoopedModel, folder: Path) -> Path:
-    config = model.config
     folder.mkdir(parents=True)
     safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
-    settings = {
-        "model_type": "ouro",
-        "architectures": ["OuroForCausalLM"],
-        "dtype": dtype_name(model.lm_head.weight.dtype),
-        "total_ut_steps": config.loops,
-        "num_hidden_layers": config.layers,
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.heads,
-        "vocab_size": config.vocab_size,
-        "max_position_embeddings": 1024,
-        "rope_theta": config.rope_theta,
-        "rms_norm_eps": config.norm_eps,
-        "tie_word_embeddings": False,
-    }
-    write_json(folder / "config.json", settings)
+    settings = {"model_type": "ouro", "architectures": ["OuroForCausalLM"], "max_position_embeddings": 1024}
+    settings |= {"dtype": dtype_name(model.lm_head.weight.dtype), "tie_word_embeddings": False}
+    write_json(folder / "config.json", settings | {key: getattr(model.config, name) for key, name in _SETTINGS.items()})
+    return folder
+
+
+def load_model(folder: Path, dtype: torch.dtype) -> LoopedModel:
+    files = open_model(folder)
+    try:
+        with torch.device("meta"):
+            model = LoopedModel(LoopedConfig(**{name: files.config[key] for key, name in _SETTINGS.items()}))
+        model.load_state_dict({name: files.tensors[name].read().to(dtype) for name in model.state_dict()}, assign=True)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise InputError(f"{files.name} does not have Ouro's settings and weights: {error!r}") from error
+    return model.requires_grad_(False).eval()
+
+
+def save_seeded_decoder(model_type: str, folder: Path, **settings: object) -> Path:
+    """A small bfloat16 model of one of transformers' own architectures, with attention sharp enough to show faults."""
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 3, "vocab_size": 512, "head_dim": 32}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **sizes | tokens | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.copy_(seeded_parameter(Seeded(model_type, name), parameter.shape, parameter.dtype, "cpu"))
+    transformers.utils.logging.disable_progress_bar()
+    model.save_pretrained(folder)
     return folder
 
 

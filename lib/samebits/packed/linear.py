@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -56,11 +57,11 @@ class _Variant(nn.Module):
             scaling = scaling.detach().to(weight.device).contiguous().view(word_dtype(weight.dtype))
         self.register_buffer("scaling_bits", scaling)
 
-    def forward(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def operands(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self.scaling_bits is not None:
             x = x * self.scaling_bits.view(self.dtype)
         scales = self.scale_bits.view(self.dtype)
-        return F.linear(x, backends.dequantize(self.codes, scales, self.zeros, self.columns, self.group_size), bias)
+        return x, backends.dequantize(self.codes, scales, self.zeros, self.columns, self.group_size)
 
 
 def require_scaling(scaling: torch.Tensor, weight: PackedWeight) -> None:
@@ -93,6 +94,10 @@ class PackedLinear(nn.Module):
         self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(*self.operands(x), self.bias)
+
+    def operands(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The scaled activation and the dense weight of the current loop."""
         if x.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("packed layers are for inference only: call the model under torch.inference_mode()")
         loop = _current.loop if self.per_loop else 0
@@ -101,7 +106,7 @@ class PackedLinear(nn.Module):
                 f"this layer has a weight for each of {len(self.variants)} loops, and the current loop is {loop}: "
                 "call it inside `with samebits.in_loop(i):`"
             )
-        return self.variants[loop](x, self.bias)
+        return cast(_Variant, self.variants[loop]).operands(x)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

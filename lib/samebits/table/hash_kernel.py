@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from samebits.launching import Launcher
 from samebits.table.config import NGramConfig
 
 _IDS_PER_PROGRAM = 256
@@ -59,6 +60,9 @@ def _hash(
     tl.store(ids + place[:, None] * heads + head, row, (place < count)[:, None] & (head < heads))
 
 
+_launch = Launcher(_hash)
+
+
 @cache  # never dropped: captured graphs keep reading it
 def _constants(config: NGramConfig, device: torch.device) -> torch.Tensor:
     values = (config.vocab_size, config.eos_token_id, *config.multipliers, *config.head_sizes, *config.head_offsets)
@@ -69,9 +73,10 @@ def ngram_ids(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, c
     count, columns = tokens.shape[0], 1 << (config.heads - 1).bit_length()
     ids = tokens.new_empty((count, config.heads), dtype=torch.int64)
     per_program = max(2, _IDS_PER_PROGRAM // columns)
-    with torch.cuda.device_of(tokens):
-        _hash[(-(-count // per_program),)](
-            tokens.contiguous(), starts.contiguous(), context.contiguous(), _constants(config, tokens.device), ids,
-            count, context.shape[0], config.ngram_size, config.heads_per_ngram, per_program, columns,
-        )  # fmt: skip
+    key = (tokens.dtype, starts.dtype, context.dtype, config.ngram_size, config.heads_per_ngram, count >> 31)
+    _launch(
+        key, tokens.get_device(), (-(-count // per_program), 1, 1),
+        tokens.contiguous(), starts.contiguous(), context.contiguous(), _constants(config, tokens.device), ids,
+        count, context.shape[0], config.ngram_size, config.heads_per_ngram, per_program, columns,
+    )  # fmt: skip
     return ids

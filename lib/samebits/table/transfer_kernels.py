@@ -6,11 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
+from samebits.launching import Launcher
+
 _IDS_PER_PROGRAM = 256
 _BYTES_PER_PROGRAM = 2048
 
 
-@triton.jit(do_not_specialize=["count", "rows", "rows_per_shard", "row_bytes"], do_not_specialize_on_alignment=["ids"])
+@triton.jit(
+    do_not_specialize=["count", "rows", "rows_per_shard", "row_bytes"],
+    do_not_specialize_on_alignment=["ids", "offsets"],
+)
 def _locate(
     ids: tl.tensor, shifts: tl.tensor, offsets: tl.tensor, count: tl.tensor,
     rows: tl.tensor, rows_per_shard: tl.tensor, row_bytes: tl.tensor, NOWHERE: tl.constexpr, BLOCK: tl.constexpr,
@@ -22,6 +27,9 @@ def _locate(
     tl.store(offsets + place, tl.where(known, offset, NOWHERE), place < count)
 
 
+_launch = Launcher(_locate)
+
+
 def locate(
     ids: torch.Tensor, shifts: torch.Tensor, offsets: torch.Tensor, geometry: tuple[int, int, int], nowhere: int
 ) -> None:
@@ -29,9 +37,9 @@ def locate(
 
     `geometry` is the rows, the rows per shard and the bytes per row.
     """
-    with torch.cuda.device_of(ids):
-        grid = (-(-ids.numel() // _IDS_PER_PROGRAM),)
-        _locate[grid](ids.contiguous(), shifts, offsets, ids.numel(), *geometry, nowhere, _IDS_PER_PROGRAM)
+    key, count = (ids.dtype, geometry, nowhere, ids.numel() >> 31), ids.numel()
+    grid = (-(-count // _IDS_PER_PROGRAM), 1, 1)
+    _launch(key, ids.get_device(), grid, ids.contiguous(), shifts, offsets, count, *geometry, nowhere, _IDS_PER_PROGRAM)
 
 
 @triton.jit

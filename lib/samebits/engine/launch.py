@@ -1,0 +1,86 @@
+"""Starts an engine that can be probed: one rank, loopback only, and no usage reports."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from samebits import vllm_setup
+from samebits.errors import InputError
+from samebits.files.model_files import read_settings
+
+EXTENSION = "samebits.engine.extension.WorkerExtension"
+GRAPH_TOKENS = "samebits_graph_tokens"  # in `additional_config`: the largest step that probes are captured for
+
+
+def import_vllm(device: str) -> Any:
+    if problem := vllm_setup.why_unusable():
+        raise InputError(problem)
+    os.environ.update(vllm_setup.environment_for(device))
+    import vllm
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cpu() != (device == "cpu"):
+        raise InputError(f"this process has already set vLLM up for another device than {device}")
+    return vllm
+
+
+@contextmanager
+def running_engine(
+    model: str | os.PathLike[str],
+    device: str,
+    *,
+    graph_sizes: Sequence[int] = (),
+    own_process: bool = False,
+    **arguments: Any,
+) -> Iterator[Any]:
+    """A `vllm.LLM`, to which `arguments` go. It is eager, unless steps of `graph_sizes` tokens are to be captured.
+
+    In this process, requests that are added together are surely batched together, so runs have equal shapes.
+    """
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(own_process))
+    vllm = import_vllm(device)
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    from samebits.engine import ouro
+
+    ouro.register()
+    # vLLM would start another interpreter, only to import the model's class and look at it.
+    for name in read_settings(Path(model, "config.json")).get("architectures") or []:
+        if name in vllm.ModelRegistry.models:
+            vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
+    settings: dict[str, Any] = {
+        "worker_extension_cls": EXTENSION, "enforce_eager": not graph_sizes, "enable_prefix_caching": False,
+        "async_scheduling": False, "max_model_len": 256, "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 27,
+    }  # fmt: skip
+    if device == "cpu":
+        settings |= {"worker_cls": "samebits.engine.cpu_worker.Worker", "compilation_config": {"custom_ops": ["none"]}}
+    else:
+        # vLLM refuses to start unless this share of the card is free, though the cache's size is given.
+        settings |= {"gpu_memory_utilization": 0.02, **_available_kernels()}
+    if graph_sizes:
+        graphs = {"mode": 0, "cudagraph_mode": "FULL_AND_PIECEWISE", "use_breakable_cudagraph": True}
+        settings |= {
+            "worker_cls": "samebits.engine.graph_worker.Worker",
+            "additional_config": {GRAPH_TOKENS: max(graph_sizes)},
+            "compilation_config": graphs | {"cudagraph_capture_sizes": sorted(graph_sizes)},
+        }
+    llm = vllm.LLM(str(model), **settings | arguments)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+
+
+def _available_kernels() -> dict[str, Any]:
+    """Warming up compiles kernels for every size, and an install may leave FlashAttention out."""
+    import torch
+    import vllm.vllm_flash_attn  # noqa: F401 (registers its ops)
+
+    has_flash_attention = hasattr(torch.ops._vllm_fa2_C, "varlen_fwd")
+    no_warmup = {"kernel_config": {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}}
+    return no_warmup | ({} if has_flash_attention else {"attention_backend": "TRITON_ATTN"})

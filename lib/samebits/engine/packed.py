@@ -1,0 +1,131 @@
+"""Packed weights in an engine's linear layers, and the dense twin that they must equal."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
+
+from samebits.bundles.loading import Bundle
+from samebits.errors import InputError
+from samebits.packed import reference
+from samebits.packed.dispatch import require_fit
+from samebits.packed.groups import GroupWeights, projection_groups
+from samebits.packed.linear import PackedLinear
+from samebits.packed.weight import PackedWeight
+
+
+class _WithWeight:
+    """A layer as its method sees it during one call. The layer itself is shared, so it is not changed."""
+
+    def __init__(self, layer: nn.Module, weight: torch.Tensor) -> None:
+        self._layer, self.weight = layer, weight
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+class PackedMethod(LinearMethodBase):
+    """Dequantizes for one call and runs the layer's own dense method, so it gives that method's very bytes."""
+
+    def __init__(self, dense: UnquantizedLinearMethod) -> None:
+        self._dense = dense
+
+    def create_weights(self, *arguments: Any, **options: Any) -> None:
+        raise NotImplementedError("packed weights are installed in a model that is already loaded")
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        x, weight = layer.packed.operands(x)
+        return self._dense.apply(_WithWeight(layer, weight), x, bias)
+
+
+def matched(model: nn.Module, bundle: Bundle, loops: int) -> list[tuple[str, Any, GroupWeights]]:
+    """Each of the engine's linear layers with its rows of the bundle. Every check is made here."""
+    modules = dict(model.named_modules())
+    groups = projection_groups(modules)
+    for name in (name for names in groups.values() for name in names):
+        method = getattr(modules[name], "quant_method", None)
+        if isinstance(method, PackedMethod):
+            raise InputError("the engine already holds a bundle")
+        if type(method) is not UnquantizedLinearMethod or modules[name].weight.ndim != 2:
+            raise InputError(f"{name} holds no plain dense weight: the engine has quantized, wrapped or repacked it")
+    require_fit(
+        {group: [modules[name].weight for name in names] for group, names in groups.items()}, bundle.weights, loops
+    )
+
+    pairs = []
+    for group, names in groups.items():
+        entry, sizes = bundle.weights[group], [len(modules[name].weight) for name in names]
+        parts = zip(*(weight.split_rows(sizes) for weight in (entry.shared, *entry.loops)), strict=True)
+        for name, (shared, *variants) in zip(names, parts, strict=True):
+            pairs.append(
+                (name, modules[name], GroupWeights(shared, tuple(variants), entry.input_scaling, entry.loop_scalings))
+            )
+    return pairs
+
+
+def _in_use(entry: GroupWeights, device: torch.device) -> list[tuple[PackedWeight, torch.Tensor | None]]:
+    pairs = map(entry.in_loop, range(len(entry.loops) or 1))
+    return [(weight.to(device), None if scaling is None else scaling.to(device)) for weight, scaling in pairs]
+
+
+def compare(pairs: list[tuple[str, Any, GroupWeights]]) -> dict[str, dict[str, float]]:
+    """Each packed weight, with its input scaling undone, beside the engine's own."""
+    report = {}
+    for name, layer, entry in pairs:
+        for loop, (weight, scaling) in enumerate(_in_use(entry, layer.weight.device)):
+            error = (weight.dequantize().float() * (1 if scaling is None else scaling.float()) - layer.weight).abs()
+            figures = {
+                "elements": error.numel(),
+                "unequal": int(error.count_nonzero()),
+                "largest_error": float(error.max()),
+            }
+            report[f"{name}.loop_{loop}" if entry.loops else name] = figures
+    return report
+
+
+def install(pairs: list[tuple[str, Any, GroupWeights]]) -> dict[str, int]:
+    # All that can fail, such as running out of memory, comes before the first change.
+    packed = []
+    for _, layer, entry in pairs:
+        weights, scalings = zip(*_in_use(entry, layer.weight.device), strict=True)
+        packed.append(PackedLinear(weights if entry.loops else weights[0], input_scaling=scalings))
+    released = sum(layer.weight.nbytes for _, layer, _ in pairs)
+    for (_, layer, _), holder in zip(pairs, packed, strict=True):
+        layer.packed, layer.quant_method = holder, PackedMethod(layer.quant_method)
+        layer.weight.data = layer.weight.new_empty(0)
+    gc.collect()
+    held = sum(buffer.nbytes for holder in packed for buffer in holder.buffers())
+    return {"layers": len(pairs), "bytes_held": held, "bytes_released": released}
+
+
+@contextmanager
+def as_dense_twin(pairs: list[tuple[str, Any, GroupWeights]]) -> Iterator[None]:
+    """For this long, vLLM's own layers hold the dequantized weights.
+
+    It is the oracle of dispatch, so it uses the plain reference, and finds the loop by counting a layer's calls.
+    """
+    with ExitStack() as undo:
+        for _, layer, entry in pairs:
+            variants, calls, own = _in_use(entry, layer.weight.device), count(), layer.weight.data
+
+            def before(layer: Any, given: tuple[torch.Tensor], variants: Any = variants, calls: Any = calls) -> Any:
+                weight, scaling = variants[next(calls) % len(variants)]
+                layer.weight.data = reference.dequantize(
+                    weight.codes, weight.scales, weight.zeros, weight.shape[1], weight.group_size
+                )
+                return given if scaling is None else given[0] * scaling
+
+            def put_back(*_: object, layer: Any = layer, own: torch.Tensor = own) -> None:
+                layer.weight.data = own
+
+            undo.callback(put_back)
+            undo.callback(layer.register_forward_pre_hook(before).remove)
+            undo.callback(layer.register_forward_hook(put_back).remove)
+        yield

@@ -1,0 +1,20 @@
+"""vLLM's breakable capture, in the form that the `graph` check takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from samebits.graphs.capture import CapturedStep, Output
+
+
+class VllmCapture(CapturedStep[Output]):
+    """Functions wrapped in vLLM's `eager_break_during_capture` run eagerly in every replay."""
+
+    def _capture(self, step: Callable[[], Output], pool: Any) -> Output:
+        from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture
+
+        with BreakableCUDAGraphCapture(pool) as self._graph:
+            output = step()
+        self.breaks = self._graph.num_eager_breaks
+        return output

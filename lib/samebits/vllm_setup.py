@@ -1,0 +1,34 @@
+"""Which vLLM samebits works with, and the environment that it runs in. Nothing heavy is imported here."""
+
+from __future__ import annotations
+
+from importlib import metadata
+
+WORKING_RELEASE = "0.36"
+
+_PRIVATE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+# The official wheel is built for CUDA. On a CPU, its Triton kernels run in the interpreter.
+_ON_THE_CPU = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def environment_for(device: str) -> dict[str, str]:
+    """It must be in force before Triton or vLLM is imported."""
+    return _PRIVATE | (_ON_THE_CPU if device == "cpu" else {})
+
+
+def installed_version() -> str | None:
+    return next((package.version for package in metadata.distributions(name="vllm")), None)
+
+
+def why_unusable() -> str | None:
+    version = installed_version()
+    if version is not None and version.split(".")[:2] == WORKING_RELEASE.split("."):
+        return None
+    found = "vLLM is not installed" if version is None else f"vLLM {version} is installed"
+    return f"{found}, and samebits works with vLLM {WORKING_RELEASE}.x"

@@ -1,0 +1,93 @@
+"""Real engines with seeded models agree with transformers and with themselves, and each planted fault is traced."""
+
+import runpy
+
+import pytest
+
+from samebits import InputError, paths, write_bundle
+from samebits.engine import install_bundle
+from samebits.parity.judging import first_parting
+
+pytestmark = pytest.mark.vllm
+FAULTS = runpy.run_path(str(paths.FIXTURES / "engine/faults.py"))
+
+
+def traced(fault, engine, compare, site, record):
+    with FAULTS[fault](engine.llm, 1):
+        outcomes = compare()
+    assert first_parting(outcomes) == site
+    assert [outcome.name for outcome in outcomes if outcome.status != "pass"] == ["layers.1"]
+    record(fault=f"engine.{fault}", caught_by=outcomes[0].group, case=site)
+
+
+@pytest.mark.spread("windowed")
+class TestWindowedModelOfVllmsOwn:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls, start_engine):
+        yield from start_engine("mistral", sliding_window=8)
+
+    def test_agrees_with_transformers(self, engine, agrees):
+        agrees(engine, engine.compare.with_reference(engine.reference))
+
+    def test_repeats_itself(self, engine, agrees):
+        agrees(engine, engine.compare.with_itself())
+
+    @pytest.mark.parametrize("fault", ["adjacent_rotary_pairs", "window_one_key_too_wide"])
+    def test_fault_in_attention_is_traced(self, engine, fault, record):
+        traced(
+            fault,
+            engine,
+            lambda: engine.compare.with_reference(engine.reference),
+            "layers.1.self_attn.attention",
+            record,
+        )
+
+    def test_unrounded_residual_is_traced(self, engine, record):
+        """The probes' plain form would undo the fault, so the sound side runs first."""
+        sound = engine.compare.run(plain=True).trace
+        fault, site = "one_norm_of_the_unrounded_residual", "layers.1.post_attention_layernorm"
+        traced(fault, engine, lambda: engine.compare.with_trace("engine against engine", sound), site, record)
+
+    def test_changing_bit_is_traced(self, engine, record):
+        traced(
+            "a_bit_that_changes_from_run_to_run", engine, engine.compare.with_itself, "layers.1.mlp.activation", record
+        )
+
+
+@pytest.mark.spread("llama")
+class TestLlamaThroughTransformers:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls, start_engine):
+        yield from start_engine("llama")
+
+    def test_agrees_with_transformers(self, engine, agrees):
+        agrees(engine, engine.compare.with_reference(engine.reference))
+
+    def test_packed_equals_its_dense_twin(self, engine, agrees, tmp_path):
+        write_bundle(engine.folder, tmp_path / "bundle", device=engine.device)
+        agrees(engine, engine.compare.with_twin(tmp_path / "bundle"))
+
+
+@pytest.mark.gpu
+@pytest.mark.spread("graphs")
+class TestQwen3WithGraphs:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls, start_engine):
+        yield from start_engine("qwen3", graphs=True)
+
+    def test_agrees_with_transformers(self, engine, agrees):
+        agrees(engine, engine.compare.with_reference(engine.reference))
+
+    def test_graphs_equal_eager(self, engine, agrees):
+        agrees(engine, engine.compare.with_graphs())
+
+    def test_stale_weight_is_traced(self, engine, record):
+        traced("weight_moved_after_capture", engine, engine.compare.with_graphs, "layers.1.mlp.down_proj", record)
+
+    def test_a_bundle_is_refused(self, engine, tmp_path):
+        write_bundle(engine.folder, tmp_path / "bundle", device=engine.device)
+        with pytest.raises(InputError, match="captured graphs"):
+            install_bundle(engine.llm, tmp_path / "bundle")
