@@ -29,7 +29,7 @@ CASES = [
 def test_passes(judge, check, passes):
     if judge.job.name in ("marlin", "machete") and (reason := kernels.why_unloadable(judge.job.name)):
         pytest.skip(f"{OUTSIDE_SCOPE}vLLM's {judge.job.name}: {reason}")
-    if (judge.job.name, DEVICE) == ("sampler", "cpu") and check.name not in ("repeatable", "inputs-unchanged"):
+    if (judge.job.name, DEVICE) == ("sampler", "cpu") and check.name not in ("outputs-survive", "inputs-unchanged"):
         pytest.skip(f"{OUTSIDE_SCOPE}most checks of vLLM's sampler: Triton's interpreter runs 20 rounds a second")
     passes(judge, check)
 

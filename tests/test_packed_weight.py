@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import oracles
-from commands import environment
-from samebits import InputError, PackedWeight, assert_same_bits, concat_rows, pack
+from commands import ROOT, environment
+from samebits import InputError, PackedLinear, PackedWeight, assert_same_bits, concat_rows, pack
 from samebits.files.frozen import read_frozen, require_frozen
 from samebits.packed.samples import awkward_weight, every_scale_and_code
 from samebits.packed.weight import WEIGHT_DTYPES
@@ -104,3 +104,15 @@ assert differing_blocks(left[8:-1], right[8:-1]).tolist() == []
 def test_the_triton_kernels_in_the_interpreter():
     here = __file__.rpartition("/")[0]
     subprocess.run([sys.executable, "-c", INTERPRETED], env=environment(TRITON_INTERPRET="1"), cwd=here, check=True)
+
+
+def test_the_fused_kernel_in_the_interpreter():
+    script = ROOT / "tests/interpreted_fused_kernel.py"
+    subprocess.run([sys.executable, script], env=environment(TRITON_INTERPRET="1"), check=True)
+
+
+def test_the_fused_mode_needs_a_card():
+    with pytest.raises(InputError, match="NVIDIA card"):
+        PackedLinear(pack(torch.ones(4, 32).half()), mode="fused")
+    with pytest.raises(InputError, match="dequantize or fused"):
+        PackedLinear(pack(torch.ones(4, 32).half()), mode="fast")

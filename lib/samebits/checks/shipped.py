@@ -49,6 +49,8 @@ def is_caught(outcome: Outcome) -> bool:
 def sound_subjects(device: str, seed: int = 0) -> Iterator[tuple[str, Judge]]:
     """Each with the name of its file."""
     for file in sorted((paths.FIXTURES / "subjects").glob("*.py")):
+        if device == "cpu" and file.stem.endswith("_on_gpu"):
+            continue
         for name, subject in subjects_of(file).items():
             yield file.stem, Judge(subject, Job(name, str(file), device, seed))
 

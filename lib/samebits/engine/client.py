@@ -23,12 +23,20 @@ def call(llm: Any, name: str, **arguments: Any) -> dict[str, Any]:
 
 
 def install_bundle(
-    llm: Any, folder: Folder, *, compare: bool = False, sha256: str | None = None, allow_diagnostic: bool = False
+    llm: Any,
+    folder: Folder,
+    *,
+    compare: bool = False,
+    mode: str = "dequantize",
+    sha256: str | None = None,
+    allow_diagnostic: bool = False,
 ) -> dict[str, Any]:
     """Verify a bundle against the engine's model, and put it in place of the dense projections for good."""
     _forget_prefixes(llm)
     loading = {"sha256": sha256, "allow_diagnostic": allow_diagnostic}
-    return call(llm, "install_bundle", folder=_path(folder), compare=compare, cache_will_be_reset=True, **loading)
+    return call(
+        llm, "install_bundle", folder=_path(folder), compare=compare, mode=mode, cache_will_be_reset=True, **loading
+    )
 
 
 @dataclass

@@ -55,7 +55,12 @@ class WorkerExtension:
 
     @_rpc
     def samebits_install_bundle(
-        self: Any, folder: str, compare: bool = False, cache_will_be_reset: bool = False, **loading: Any
+        self: Any,
+        folder: str,
+        compare: bool = False,
+        mode: str = "dequantize",
+        cache_will_be_reset: bool = False,
+        **loading: Any,
     ) -> Reply:
         _require_changeable(self, cache_will_be_reset)
         if _has_graphs(self):
@@ -65,7 +70,7 @@ class WorkerExtension:
         reply: Reply = {"sha256": bundle.sha256, "card_bytes_before": _card_bytes(self)}
         if compare:
             reply["weights"] = packed.compare(pairs)
-        return reply | packed.install(pairs) | {"card_bytes_after": _card_bytes(self)}
+        return reply | packed.install(pairs, mode) | {"card_bytes_after": _card_bytes(self)}
 
     @_rpc
     def samebits_install_probes(

@@ -20,8 +20,12 @@ def import_vllm(device: str) -> Any:
     if problem := vllm_setup.why_unusable():
         raise InputError(problem)
     os.environ.update(vllm_setup.environment_for(device))
+    import torch
     import vllm
     from vllm.platforms import current_platform
+
+    if not hasattr(torch.accelerator, "empty_host_cache"):  # torch 2.11; vLLM calls it as an engine shuts down
+        vars(torch.accelerator)["empty_host_cache"] = getattr(torch._C, "_host_emptyCache", lambda: None)
 
     if current_platform.is_cpu() != (device == "cpu"):
         raise InputError(f"this process has already set vLLM up for another device than {device}")
@@ -42,9 +46,8 @@ def running_engine(
     In this process, requests that are added together are surely batched together, so runs have equal shapes.
     """
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(own_process))
+    os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = str(int(bool(graph_sizes)))
     vllm = import_vllm(device)
-    from vllm.distributed import cleanup_dist_env_and_memory
-
     from samebits.engine import ouro
 
     ouro.register()
@@ -62,7 +65,7 @@ def running_engine(
         # vLLM refuses to start unless this share of the card is free, though the cache's size is given.
         settings |= {"gpu_memory_utilization": 0.02, **_available_kernels()}
     if graph_sizes:
-        graphs = {"mode": 0, "cudagraph_mode": "FULL_AND_PIECEWISE", "use_breakable_cudagraph": True}
+        graphs = {"mode": 0, "cudagraph_mode": "FULL_AND_PIECEWISE"}
         settings |= {
             "worker_cls": "samebits.engine.graph_worker.Worker",
             "additional_config": {GRAPH_TOKENS: max(graph_sizes)},
@@ -73,7 +76,6 @@ def running_engine(
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
 
 
 def _available_kernels() -> dict[str, Any]:

@@ -32,7 +32,7 @@ class _WithWeight:
 
 
 class PackedMethod(LinearMethodBase):
-    """Dequantizes for one call and runs the layer's own dense method, so it gives that method's very bytes."""
+    """By default it dequantizes for one call and runs the layer's own dense method, whose very bytes it then gives."""
 
     def __init__(self, dense: UnquantizedLinearMethod) -> None:
         self._dense = dense
@@ -42,7 +42,9 @@ class PackedMethod(LinearMethodBase):
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         x, weight = layer.packed.operands(x)
-        return self._dense.apply(_WithWeight(layer, weight), x, bias)
+        if layer.packed.mode == "fused":
+            return weight.multiply(x, bias)
+        return self._dense.apply(_WithWeight(layer, weight.dense()), x, bias)
 
 
 def matched(model: nn.Module, bundle: Bundle, loops: int) -> list[tuple[str, Any, GroupWeights]]:
@@ -90,19 +92,19 @@ def compare(pairs: list[tuple[str, Any, GroupWeights]]) -> dict[str, dict[str, f
     return report
 
 
-def install(pairs: list[tuple[str, Any, GroupWeights]]) -> dict[str, int]:
+def install(pairs: list[tuple[str, Any, GroupWeights]], mode: str) -> dict[str, Any]:
     # All that can fail, such as running out of memory, comes before the first change.
     packed = []
     for _, layer, entry in pairs:
         weights, scalings = zip(*_in_use(entry, layer.weight.device), strict=True)
-        packed.append(PackedLinear(weights if entry.loops else weights[0], input_scaling=scalings))
+        packed.append(PackedLinear(weights if entry.loops else weights[0], input_scaling=scalings, mode=mode))
     released = sum(layer.weight.nbytes for _, layer, _ in pairs)
     for (_, layer, _), holder in zip(pairs, packed, strict=True):
         layer.packed, layer.quant_method = holder, PackedMethod(layer.quant_method)
         layer.weight.data = layer.weight.new_empty(0)
     gc.collect()
     held = sum(buffer.nbytes for holder in packed for buffer in holder.buffers())
-    return {"layers": len(pairs), "bytes_held": held, "bytes_released": released}
+    return {"mode": mode, "layers": len(pairs), "bytes_held": held, "bytes_released": released}
 
 
 @contextmanager

@@ -26,9 +26,12 @@ class Installation:
     bytes_held: int
     bytes_released: int
     left_dense: tuple[str, ...]  # linear layers outside every group, such as the output head
+    mode: str
 
 
-def install(model: nn.Module, weights: Mapping[str, GroupWeights], *, loops: int = 1) -> Installation:
+def install(
+    model: nn.Module, weights: Mapping[str, GroupWeights], *, loops: int = 1, mode: str = "dequantize"
+) -> Installation:
     """Replace every projection with a PackedLinear. `loops` is how often the model runs its layers."""
     groups = linear_groups(model)
     _require_fit(groups, weights, loops)
@@ -41,7 +44,8 @@ def install(model: nn.Module, weights: Mapping[str, GroupWeights], *, loops: int
         variants = [_per_member(weight, members) for weight, _ in in_use]
         for name, linear in members.items():
             parts = [variant[name] for variant in variants]
-            replacement = PackedLinear(parts if entry.loops else parts[0], linear.bias, [pair[1] for pair in in_use])
+            scalings = [scaling for _, scaling in in_use]
+            replacement = PackedLinear(parts if entry.loops else parts[0], linear.bias, scalings, mode=mode)
             replacements[name] = replacement.train(linear.training)
 
     released = _storage_bytes(linear.weight for members in groups.values() for linear in members.values())
@@ -49,7 +53,7 @@ def install(model: nn.Module, weights: Mapping[str, GroupWeights], *, loops: int
     for name, replacement in replacements.items():
         model.set_submodule(name, replacement)
     left_dense = tuple(name for name, module in model.named_modules() if isinstance(module, nn.Linear))
-    return Installation(len(groups), held, released, left_dense)
+    return Installation(len(groups), held, released, left_dense, mode)
 
 
 def dense_twin(model: nn.Module, weights: Mapping[str, GroupWeights], *, loop: int | None = None) -> nn.Module:
