@@ -105,26 +105,39 @@ class _MeasuredTime:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_itemcollected(item: pytest.Item) -> None:
-    if "race" in getattr(item, "fixturenames", ()):
+    if "in_rounds" in getattr(item, "fixturenames", ()):
         item.add_marker(pytest.mark.benchmark(timer=_MeasuredTime.read))
 
 
 @pytest.fixture
-def race(benchmark, record: Callable[..., None]) -> Iterator[Callable[..., None]]:
+def in_rounds(benchmark) -> Callable[[Measurement, int], None]:
+    """in_rounds(measure, count) hands pytest-benchmark the seconds that each round reports."""
+
+    def one_round(measure: Measurement) -> None:
+        seconds = measure()
+        _MeasuredTime.now += seconds
+
+    return lambda measure, count: benchmark.pedantic(one_round, (measure,), rounds=count)
+
+
+@pytest.fixture
+def race(
+    benchmark, in_rounds: Callable[[Measurement, int], None], record: Callable[..., None]
+) -> Iterator[Callable[..., None]]:
     """race(topic, ours, peers) times samebits and its peers in alternate rounds. Speed never fails a check."""
 
     def run(topic: str, ours: Measurement, peers: Mapping[str, Measurement], rounds: int = 9) -> None:
         contenders = {"samebits": ours, **peers}
         times: dict[str, list[float]] = {name: [] for name in contenders}
 
-        def one_round() -> None:
+        def one_round() -> float:
             for name, measure in contenders.items():
                 times[name].append(measure())
-            _MeasuredTime.now += times["samebits"][-1]
+            return times["samebits"][-1]
 
         ours()  # compiles its kernels
         benchmark.group = topic
-        benchmark.pedantic(one_round, rounds=rounds)
+        in_rounds(one_round, rounds)
         medians = {name: statistics.median(seconds) for name, seconds in times.items()}
         speed = {"topic": topic, "seconds": medians.pop("samebits"), "peer_seconds": medians}
         benchmark.extra_info.update(speed)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from samebits import PackedLinear, assert_same_bits, concat_rows, pack
+from samebits import PackedLinear, PackedWeight, assert_same_bits, concat_rows, pack
 from samebits.bits.seeded import Seeded
 from samebits.packed import reference
 from samebits.timing import InAGraph, copies_to_outgrow_the_cache
@@ -35,3 +35,22 @@ def test_dispatch(shape, rows, race):
         peers["plain torch dequantize + linear"] = InAGraph(plain)
     race(f"dispatch at {'1 and 16' if rows <= 16 else '2,048'} rows", ours, peers)
     assert_same_bits(ours.last_output, peers["dense linear"].last_output)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 2048])
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: f"{shape[0]}x{shape[1]}")
+def test_fused_mode(shape, rows, race, record):
+    """Exact inputs, on which it must equal the dense layer."""
+    bits = Seeded("fused")
+    x = bits.integers(-4, 4, (rows, shape[1])).cuda().bfloat16()
+    codes = bits.words((512, shape[1] // 2), torch.uint8)
+    scales = bits.floats((512, shape[1] // 32), torch.bfloat16, (-6, -5), bits=1)
+    weight = concat_rows([PackedWeight(codes, scales, (512, shape[1]), 32).to("cuda")] * (shape[0] // 512))
+    copies, dense = range(copies_to_outgrow_the_cache(weight.nbytes)), plain_dequantize(weight)
+
+    ours = InAGraph([partial(PackedLinear(weight, mode="fused"), x) for _ in copies])
+    peer = InAGraph([partial(F.linear, x, dense.clone()) for _ in copies])
+    race(f"fused mode at {'1 and 16' if rows <= 16 else '2,048'} rows", ours, {"dense linear": peer})
+    assert_same_bits(ours.last_output, F.linear(x.float(), dense.float()).bfloat16())
+    record(mode="fused")

@@ -27,6 +27,7 @@ _NAMES_BY_MODULE = {
     "replay.distribution": ["draft_distribution", "merge_candidates", "shard_candidates"],
     "replay.draw": ["draft_draw"],
     "checks.subject": ["Subject"],
+    "checks.benchmark": ["Benchmark"],
     "checks.judge": ["check"],
     "as_tests": ["tests_for"],
 }
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from samebits.bundles.loading import load_bundle as load_bundle
     from samebits.bundles.packing import write_bundle as write_bundle
     from samebits.checkpoints.formats import read_checkpoint as read_checkpoint
+    from samebits.checks.benchmark import Benchmark as Benchmark
     from samebits.checks.judge import check as check
     from samebits.checks.subject import Subject as Subject
     from samebits.errors import DamagedData as DamagedData

@@ -17,12 +17,13 @@ SCOPES = {"cpu": "needs only a CPU", "gpu": "needs an NVIDIA GPU", "vllm": "need
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("samebits", "set by `samebits card` for the runs that it starts")
+    group = parser.getgroup("samebits", "set by samebits for the runs that it starts")
     group.addoption("--samebits-events", metavar="FILE", help="report each test to this file")
     group.addoption(
         "--samebits-share", nargs=2, type=int, metavar=("I", "N"),
         help="run share I of N of the tests marked `spread`; share 0 is all the others",
     )  # fmt: skip
+    group.addoption("--samebits-benchmarks", nargs=2, metavar=("FILE", "DEVICE"), help="what the gate is to time")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import torch
 
@@ -26,23 +28,67 @@ def on_the_wall(work: Callable[[], object], device: str, calls: int = 1) -> Meas
 
 
 class InAGraph:
-    """The card's time alone, from events around a CUDA graph of all the calls."""
+    """The card's time alone, from events around a CUDA graph of all the calls. If `cold`, it empties the cache."""
 
-    def __init__(self, calls: Sequence[Callable[[], torch.Tensor]]) -> None:
+    def __init__(self, calls: Sequence[Callable[[], Any]], cold: bool = False) -> None:
         self._calls, self._graph = calls, torch.cuda.CUDAGraph()
-        calls[0]()
-        with torch.cuda.graph(self._graph):
+        self._prelude = _empty_the_cache if cold else self._graph.replay
+        stream = capture_stream(torch.cuda.current_device())
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # torch.cuda.graph would collect garbage, which takes longer than the timing
             for call in calls:
-                self.last_output = call()
+                call()
+            stream.synchronize()
+            self._graph.capture_begin()
+            try:
+                for call in calls:
+                    self.last_output = call()
+            finally:
+                self._graph.capture_end()
 
     def __call__(self) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self._graph.replay()  # keeps the card busy while the timed launch is queued
-        start.record()
-        self._graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000 / len(self._calls)
+        return _between_events(self._prelude, self._graph.replay) / len(self._calls)
+
+
+class InTurn:
+    """For work that no graph can hold: the calls one after another, on a cold card or on the wall."""
+
+    def __init__(self, calls: Sequence[Callable[[], Any]], device: str) -> None:
+        self._calls, self._on_gpu = calls, device == "cuda"
+
+    def _run(self) -> None:
+        for call in self._calls:
+            self.last_output = call()
+
+    def __call__(self) -> float:
+        if self._on_gpu:
+            return _between_events(_empty_the_cache, self._run) / len(self._calls)
+        return on_the_wall(self._run, "cpu")() / len(self._calls)
+
+
+def _between_events(prelude: Callable[[], object], work: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    prelude()  # keeps the card busy while the timed launch is queued
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def _empty_the_cache() -> None:
+    _larger_than_the_cache().sum()  # reading leaves nothing to be written back
+
+
+@cache
+def _larger_than_the_cache() -> torch.Tensor:
+    return torch.zeros(2 * torch.cuda.get_device_properties().L2_cache_size, device="cuda")
+
+
+@cache
+def capture_stream(device: int) -> torch.cuda.Stream:
+    """Graphs share a pool's memory only if they were captured on one stream."""
+    return torch.cuda.Stream(device)
 
 
 def copies_to_outgrow_the_cache(nbytes: int) -> int:

@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any
 
 OUTSIDE_SCOPE = "outside the scope: "  # begins the reason of a skip that leaves no gap
+REFUSED = "refused: "  # and of one that stands for bad input
 
 
 class Verdict(StrEnum):

@@ -49,6 +49,13 @@ def usable_device(asked: str | None) -> str:
     return choice.device
 
 
+def require_first_card(device: str) -> str:
+    """`cpu` or `cuda`, for work whose child processes take the first visible card."""
+    if device not in ("cpu", "cuda", "cuda:0"):
+        raise InputError(f"this command takes the first visible card, not {device}: choose with CUDA_VISIBLE_DEVICES")
+    return device.partition(":")[0]
+
+
 def _why_no_gpu() -> str:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA"

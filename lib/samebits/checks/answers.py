@@ -7,7 +7,7 @@ from functools import partial
 
 from samebits.checks.rig import FEW_ROWS, Probes, Rig
 from samebits.checks.scenario import Case, Function, Inputs
-from samebits.checks.values import map_tensors, snapshot
+from samebits.checks.values import Snapshot, map_tensors, snapshot
 
 _REPEATS = 8
 _CALLS_OF_A_LONG_RUN = 300
@@ -18,16 +18,19 @@ def reference(rig: Rig) -> Probes:
         case = make()
         if case.may_refuse and not rig.accepts(case.inputs):
             return
-        actual = rig.run(case.inputs)
-        if rig.subject.reference is None:
-            rig.require_right(actual, case)
-        else:
-            expected = snapshot(_ask_reference(rig, rig.subject.reference, case.inputs))
-            rig.require_same(actual, expected, "it differs from its reference")
+        require_answer(rig, case, rig.run(case.inputs))
 
     for name, make in rig.scenario.cases():
         yield name, partial(probe, make)
     yield from rig.scenario.trials(rig.run)
+
+
+def require_answer(rig: Rig, case: Case, actual: Snapshot) -> None:
+    if rig.subject.reference is None:
+        rig.require_right(actual, case)
+    else:
+        expected = snapshot(_ask_reference(rig, rig.subject.reference, case.inputs))
+        rig.require_same(actual, expected, "it differs from its reference")
 
 
 def _ask_reference(rig: Rig, function: Function, inputs: Inputs) -> object:

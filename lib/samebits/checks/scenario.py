@@ -40,6 +40,7 @@ class Scenario(ABC):
 
     name = ""
     max_rows = 1025
+    weight_bytes = 0  # that every call must read
     one_right_answer = False  # on every input, and not only on chosen ones
     takes_any_floats = True  # so that a check may change some
     may_refuse = False  # the whole scenario, by raising

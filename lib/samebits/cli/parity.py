@@ -51,7 +51,7 @@ def parity(
     sides += ["twin"] * (bundle is not None)  # last, since the bundle stays installed
     with judging("parity", f"{model} in vLLM against {', '.join(sides)}", out) as (result, _):
         from samebits import vllm_setup
-        from samebits.card.devices import choose_device
+        from samebits.card.devices import choose_device, require_first_card
         from samebits.card.identity import describe_machine, source_digests
         from samebits.files.model_files import find_folder
         from samebits.models.pretrained import require_dtype
@@ -60,8 +60,6 @@ def parity(
         arguments, choice = dict(map(_engine_argument, engine_arg or [])), choose_device(device)
         if bundle and Side.graphs in sides:
             raise InputError("an engine with graphs takes no bundle: run --bundle and --against graphs apart")
-        if choice.device not in (None, "cpu", "cuda"):
-            raise InputError("vLLM takes the first visible card: choose it with CUDA_VISIBLE_DEVICES")
         result.facts = {"machine": describe_machine(choice.device), "source": source_digests()}
         result.gaps += filter(None, [choice.gap, problem := vllm_setup.why_unusable()])
         if choice.device == "cpu" and Side.graphs in sides:
@@ -69,7 +67,8 @@ def parity(
             result.gaps.append("graphs need a GPU")
         if choice.device is not None and sides and not problem:
             job = {
-                "folder": str(find_folder(model, with_tokenizer=True)), "device": choice.device, "against": sides,
+                "folder": str(find_folder(model, with_tokenizer=True)), "device": require_first_card(choice.device),
+                "against": sides,
                 "dtype": dtype, "tokens": tokens, "prompts": prompts and str(prompts), "bundle": bundle and str(bundle),
                 "allow_diagnostic": allow_diagnostic, "engine_arguments": arguments,
             }  # fmt: skip

@@ -26,6 +26,7 @@ class Lane:
     on_gpu: bool
     threads: int | None = None  # by default, torch chooses
     variables: Mapping[str, str] = field(default_factory=dict)
+    file: str = ""  # by default, all the suites
     collected: list[str] = field(default_factory=list)
     reported: set[str] = field(default_factory=set)
     running: str | None = None
@@ -62,6 +63,7 @@ class SuiteRun:
         environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HYPOTHESIS_STORAGE_DIRECTORY": str(self.scratch)}
         environment.pop("PYTHONOPTIMIZE", None)  # it would strip assertions
         environment.pop("TRITON_INTERPRET", None)  # the kernels must run on the card
+        environment.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or Inductor starts an interpreter for each ISA
         environment |= lane.variables
         if lane.threads:
             environment["OMP_NUM_THREADS"] = str(lane.threads)
@@ -70,7 +72,8 @@ class SuiteRun:
             "-m", "pytest", "-c", os.devnull, f"--rootdir={self.suites}", f"--confcutdir={self.suites}",
             "-p", "samebits.plugin", "-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider",
             "--import-mode=importlib", "--strict-markers", "--continue-on-collection-errors", "--tb=short", "-q",
-            f"--basetemp={own_folder}", f"--benchmark-storage={self.scratch}", *lane.arguments, str(self.suites),
+            f"--basetemp={own_folder}", f"--benchmark-storage={self.scratch}", *lane.arguments,
+            str(self.suites / lane.file),
         ]  # fmt: skip
         return Worker(lambda events: [*arguments, f"--samebits-events={events}"], self.patience, environment)
 

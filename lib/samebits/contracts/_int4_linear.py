@@ -118,6 +118,7 @@ class _Layer(Scenario):
         gemm = self.gemm
         self.name = f"{SHORT_NAME[gemm.dtype]}-group{gemm.group_size}-N{gemm.outputs}-K{gemm.columns}-{gemm.kind}"
         self.max_rows, self.order_shows = self.rows[-1], gemm.kind is Kind.CANCELLING
+        self.weight_bytes = gemm.outputs * gemm.columns // 2
         # With no dense rows to touch every column, one sparse batch must be large enough to do so.
         self._covers_columns = gemm.kind is Kind.SUMS and gemm.outputs * gemm.columns <= 1 << 20
         if self._covers_columns and not self.sums_in_fp32 and self.for_answers:

@@ -15,9 +15,13 @@ def split_target(target: str) -> tuple[str, str | None]:
     """FILE[:NAME]."""
     file, colon, name = target.rpartition(":")
     file, chosen = (file, name) if colon and not Path(target).exists() else (target, None)
+    return require_file(file), chosen
+
+
+def require_file(file: str) -> str:
     if not Path(file).is_file():
         raise InputError(f"{file} is not a file" if Path(file).exists() else f"{file} does not exist")
-    return file, chosen
+    return file
 
 
 def import_file(file: str) -> types.ModuleType:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from functools import cache
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from samebits.interception import Interception
+from samebits.timing import capture_stream
 
 Output = TypeVar("Output")
 _STALL_CYCLES = 40_000_000  # about 20 ms: far longer than the host needs to run ahead
@@ -21,7 +21,7 @@ class CapturedStep(Generic[Output]):
     _graph: Any
 
     def __init__(self, step: Callable[[], Output], pool: Any = None) -> None:
-        self.breaks, stream = 0, _capture_stream(torch.cuda.current_device())
+        self.breaks, stream = 0, capture_stream(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a step may begin or end with a break
@@ -43,12 +43,6 @@ class CapturedStep(Generic[Output]):
         """The output lies in the graph's own memory, which the next replay overwrites."""
         self._graph.replay()
         return self._output
-
-
-@cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    """Graphs share a pool's memory only if they were captured on one stream."""
-    return torch.cuda.Stream(device)
 
 
 def stall() -> None:

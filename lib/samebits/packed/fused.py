@@ -25,7 +25,7 @@ def require_fusable(weight: PackedWeight) -> None:
 
 def split_for(outputs: int) -> int:
     """How many warps share a row. It fixes the order of summation, so it depends on the weight's shape alone."""
-    return 8 if outputs <= 4096 else 4
+    return 16 if outputs <= 2048 else 8 if outputs <= 4096 else 4
 
 
 def reordered(weight: PackedWeight) -> tuple[torch.Tensor, torch.Tensor]:

@@ -113,8 +113,9 @@ _launch = Launcher(_multiply)
 def _tiling(rows: int, outputs: int, split: int) -> tuple[int, int, bool, int]:
     """A program's outputs and rows, whether it loads x ahead, and its unrolling. None of them changes a byte."""
     if rows > 16:
-        return 64, 32, False, 1
-    return 16 if outputs < 8192 else 32, 8 if rows <= 8 else 16, True, 2
+        return 64 if rows > 256 and split < 16 else 32, 32, False, 1
+    tile_rows = 8 if rows <= 8 else 16
+    return (16, tile_rows, split < 16, 2) if outputs < 8192 else (32, tile_rows, False, 2)
 
 
 def multiply(
@@ -126,5 +127,5 @@ def multiply(
     key = (x.dtype, scales.dtype, bias is not None and bias.dtype, split, tiling)
     grid = (-(-rows // tiling[1]), -(-outputs // tiling[0]), 1)
     arguments = (x, words, scales, bias, y, rows, outputs, columns // 2, words.shape[1], split, *tiling)
-    _launch(key, x.get_device(), grid, *arguments, num_warps=split)
+    _launch(key, x.get_device(), grid, *arguments, num_warps=split, maxnreg=128 if rows <= 16 else None)
     return y

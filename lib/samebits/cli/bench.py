@@ -1,0 +1,130 @@
+"""`samebits bench`."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from samebits.cli import options
+from samebits.cli.terminal import progress_bar, say
+from samebits.verdict import Result, Status
+
+if TYPE_CHECKING:
+    from samebits.report.receipt import ReceiptWriter
+
+# Whether malloc hands memory back between calls differs from process to process, and moves times by a tenth.
+_STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+_RUNS_OF_A_BASELINE = {"cpu": 7, "cuda": 3}
+
+
+def bench(
+    file: Annotated[
+        str | None, typer.Argument(help="A Python file of your Subjects or Benchmarks. [default: samebits' own]")
+    ] = None,
+    baselines: Annotated[Path, typer.Option(metavar="DIR", help="Where baselines are kept.")] = Path("baselines"),
+    accept: Annotated[bool, typer.Option("--accept", help="Measure a new baseline, and store it.")] = False,
+    device: options.Device = None,
+    out: options.Out = Path("reports/bench"),
+    config: options.Config = None,
+    lock_fd: options.LockDescriptor = None,
+    timeout: options.Timeout = 600,
+) -> None:
+    """Time the benchmarks, and fail on a regression against this card model's baseline."""
+    from samebits.cli.judging import Watch, judging
+
+    with judging("bench", file or "samebits' own benchmarks", out) as (result, writer):
+        from samebits.card.devices import choose_device, require_first_card
+        from samebits.card.guard import Guard
+        from samebits.card.identity import describe_machine, source_digests
+        from samebits.card.lock import NotSolo
+        from samebits.card.settings import read_settings
+        from samebits.files.python_files import require_file
+        from samebits.report import gate
+
+        choice, watch = choose_device(device), Watch(Guard(read_settings(config), lock_fd), result, writer)
+        result.gaps += filter(None, [choice.gap])
+        if choice.device is None:
+            raise NotSolo(result.gaps.pop())
+        kind, machine = require_first_card(choice.device), describe_machine(choice.device)
+        model = machine["processor"] if kind == "cpu" else machine["card"]["name"]
+        path = gate.baseline_path(baselines, model, file and require_file(file))
+        result.scope += f" on {model}" + ", measured as the new baseline" * accept
+        result.facts = {"machine": machine, "source": source_digests()}
+        baseline = None if accept else gate.read_baseline(path, model)
+        with watch.holding(on_gpu=kind != "cpu"):
+            runs = [
+                measure(file, kind, timeout, watch.tick, writer)
+                for _ in range(_RUNS_OF_A_BASELINE[kind] if accept else 1)
+            ]
+        worst = max(runs, key=lambda run: (bool(run.failures), not run))
+        result.gaps += worst.gaps
+        result.outcomes = worst.outcomes if accept else gate.judged(worst.outcomes, baseline)
+        for outcome in result.failures:
+            outcome.rerun = shlex.join(
+                ["samebits", "bench", *filter(None, [file]), "--device", kind, "--baselines", str(baselines)]
+            )
+        _show(result)
+        if accept and result:
+            _store(path, model, machine["libraries"], runs)
+            say(f"baseline: {path}")
+        elif accept:
+            result.gaps.append("no baseline was stored")
+
+
+def measure(
+    file: str | None, device: str, patience: float, on_tick: Callable[[], None], writer: ReceiptWriter | None = None
+) -> Result:
+    """One pytest process. Its outcomes hold times, which no baseline has judged yet."""
+    from samebits import paths
+    from samebits.cli.suite_run import Lane, SuiteRun
+    from samebits.errors import InputError
+    from samebits.verdict import REFUSED
+
+    result = Result("bench", device)
+
+    def tick() -> None:
+        show_progress(len(result.outcomes), len(lane.collected))
+        on_tick()
+
+    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch, progress_bar("timing") as show_progress:
+        timings = Path(scratch, "benchmark.json")
+        arguments = ["--samebits-benchmarks", file or str(paths.FIXTURES / "benchmarks.py"), device]
+        # One thread: on shared cores, several wait for each other at random.
+        lane = Lane([*arguments, f"--benchmark-json={timings}"], device != "cpu", 1, _STEADY_HEAP, "gate.py")
+        SuiteRun(result, Path(scratch), patience, tick).run(lane)
+        if writer and timings.exists() and timings.stat().st_size:
+            writer.write_benchmarks(json.loads(timings.read_bytes()))
+    for outcome in result.outcomes:
+        if REFUSED in outcome.message:
+            raise InputError(outcome.message.partition(REFUSED)[2])
+        outcome.name = outcome.name.removeprefix("time[").removesuffix("]")
+    return result
+
+
+def _store(path: Path, model: str, libraries: dict[str, str], runs: list[Result]) -> None:
+    from samebits.files.atomic import write_atomically
+    from samebits.files.documents import serialize
+    from samebits.report.gate import Baseline, entry_from
+
+    entries = {name: entry_from([run.checks[name].facts["timing"] for run in runs]) for name in runs[0].checks}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, serialize(Baseline(model=model, libraries=libraries, entries=entries)))
+
+
+def _show(result: Result) -> None:
+    timed: list[tuple[str, Status, dict[str, Any]]] = [
+        (outcome.name, outcome.status, outcome.facts["timing"])
+        for outcome in result.outcomes
+        if "timing" in outcome.facts
+    ]
+    if timed:
+        say(f"{'benchmark':44} {'microseconds':>12} {'floor':>9} {'change':>8}")
+    for name, status, timing in timed:
+        change = f"{timing['change'] - 1:+.1%}" if "change" in timing else ""
+        say(f"{name:44} {timing['seconds'] * 1e6:12,.1f} {timing['floor_seconds'] * 1e6:9,.1f} {change:>8}  {status}")

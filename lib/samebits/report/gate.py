@@ -1,0 +1,92 @@
+"""The regression gate: each benchmark's ratio to its yardstick, against the baseline of this card model."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from samebits.errors import InputError
+from samebits.files.documents import Rule, parse, read_document
+from samebits.verdict import Outcome, Status
+
+MARGIN = 0.05
+GROUP = "gate"
+_STANDARD_ERRORS = 2
+_NEVER_SURER_THAN = 0.005
+
+Positive = Annotated[float, Rule("positive", lambda number: number > 0)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    ratio: Positive
+    spread: Annotated[float, Rule("at least 0", lambda number: number >= 0)]  # of its logarithm, between processes
+    seconds: Positive  # for the reader; the gate does not use it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baseline:
+    schema: Literal["samebits.baseline/1"] = "samebits.baseline/1"
+    model: str
+    libraries: dict[str, str]
+    entries: dict[str, Entry]
+
+
+def baseline_path(folder: Path, model: str, subjects: str | None) -> Path:
+    name = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")
+    return folder / (f"{name}.json" if subjects is None else f"{name}.{Path(subjects).stem}.json")
+
+
+def read_baseline(path: Path, model: str) -> Baseline | None:
+    if not path.exists():
+        return None
+    baseline = parse(Baseline, read_document(path, 16 << 20), path)
+    if baseline.model != model:
+        raise InputError(f"{path} is the baseline of {baseline.model}, and this is {model}")
+    return baseline
+
+
+def ratio_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> tuple[float, float]:
+    """From blocks of (subject, yardstick) times: their ratio, and the standard error of its logarithm."""
+    logs = [statistics.median(math.log(ours / yardstick) for ours, yardstick in block) for block in blocks]
+    low, middle, high = statistics.quantiles(logs, n=4)
+    # The quartiles of a normal law are 1.35 deviations apart, and a median is 1.25 times as noisy as a mean.
+    return math.exp(middle), 1.25 * (high - low) / 1.35 / math.sqrt(len(logs))
+
+
+def entry_from(runs: Sequence[dict[str, float]]) -> Entry:
+    logs = [math.log(run["ratio"]) for run in runs]
+    seconds = statistics.median(run["seconds"] for run in runs)
+    return Entry(ratio=math.exp(statistics.median(logs)), spread=statistics.stdev(logs), seconds=seconds)
+
+
+def judged(outcomes: list[Outcome], baseline: Baseline | None) -> list[Outcome]:
+    """A benchmark passes only if it is surely within the margin of its entry, and every entry was measured."""
+    entries = {} if baseline is None else baseline.entries
+    for outcome in outcomes:
+        if outcome.status is Status.PASS:
+            _judge(outcome, entries.get(outcome.name))
+    lost = entries.keys() - {outcome.name for outcome in outcomes}
+    message = "it is in the baseline, but was not measured: if it was renamed or removed, accept a new baseline"
+    return [*outcomes, *(Outcome(GROUP, name, Status.NOT_RUN, message) for name in sorted(lost))]
+
+
+def _judge(outcome: Outcome, entry: Entry | None) -> None:
+    timing = outcome.facts.get("timing")
+    if timing is None or entry is None:
+        outcome.status = Status.NOT_RUN
+        outcome.message = "it was not timed" if timing is None else "it has no baseline: `--accept` records one"
+        return
+    change = timing["ratio"] / entry.ratio
+    doubt = math.exp(_STANDARD_ERRORS * max(math.hypot(timing["error"], entry.spread), _NEVER_SURER_THAN))
+    timing |= {"change": change, "lowest": change / doubt, "highest": change * doubt}
+    figures = f"{change - 1:+.1%} beside its baseline ({change / doubt - 1:+.1%} to {change * doubt - 1:+.1%})"
+    if change / doubt > 1 + MARGIN:
+        outcome.status, outcome.message = Status.FAIL, f"regressed: its time is {figures}, and {MARGIN:+.0%} is allowed"
+    elif change * doubt > 1 + MARGIN:
+        outcome.status, outcome.message = Status.NOT_RUN, f"too noisy to tell: its time is {figures}"

@@ -1,0 +1,58 @@
+"""The measurements of `samebits bench`, which alone collects this file. The command holds them to a baseline."""
+
+import gc
+import statistics
+import time
+
+import pytest
+import torch
+
+from samebits.checks.benchmark import Setup, benchmarks_in, timed_pairs
+from samebits.checks.values import Fault
+from samebits.errors import InputError
+from samebits.files.python_files import import_file
+from samebits.report.gate import ratio_of
+from samebits.verdict import REFUSED
+
+# Each block has its buffers elsewhere in memory, so that no lucky placement decides.
+BLOCKS, SECONDS_A_BLOCK = {"cpu": 24, "cuda": 5}, 0.025
+SECONDS_FOR_MORE_BLOCKS = 10
+
+
+def pytest_generate_tests(metafunc):
+    file, device = metafunc.config.getoption("samebits_benchmarks")
+    scope = pytest.mark.cpu if device == "cpu" else pytest.mark.gpu
+    try:
+        found = list(benchmarks_in(vars(import_file(file)), device))
+        if not found:
+            raise InputError(f"{file} has no Subject or Benchmark for {device} at module level")
+        cases = [pytest.param(case, rows, device, id=name, marks=scope) for name, case, rows in found]
+    except InputError as error:
+        cases = [pytest.param(None, 0, device, marks=[scope, pytest.mark.skip(f"{REFUSED}{error}")])]
+    metafunc.parametrize(("case", "rows", "target"), cases)
+
+
+@torch.no_grad()
+def test_time(case, rows, target, in_rounds, record):
+    blocks, floors, started = [], [], time.monotonic()
+
+    def one_block():
+        if len(blocks) < 5 or time.monotonic() - started < SECONDS_FOR_MORE_BLOCKS:
+            setup = Setup(case, rows, torch.device(target))
+            blocks.append(timed_pairs(setup, SECONDS_A_BLOCK))
+            setup.require_right_output()
+            floors.append(setup.floor_seconds())
+        return statistics.median(seconds for seconds, _ in blocks[-1])
+
+    gc.disable()
+    try:
+        in_rounds(one_block, BLOCKS[target])
+    except Fault as fault:
+        pytest.fail(f"the timed output is wrong, so it has no time\n{fault}", pytrace=False)
+    finally:
+        gc.enable()
+    seconds = statistics.median(seconds for block in blocks for seconds, _ in block)
+    if seconds < floors[0]:
+        pytest.fail(f"{seconds:.3g} s is below the physical floor of {floors[0]:.3g} s: the work was not done", False)
+    ratio, error = ratio_of(blocks)
+    record(timing={"seconds": seconds, "floor_seconds": floors[0], "ratio": ratio, "error": error})
