@@ -51,7 +51,7 @@ def main(runs: int) -> None:
                 result = run(slowed)
                 result.outcomes = gate.judged(result.outcomes, baseline)
                 tally[str(result.verdict)] += 1
-                changes = [f"{o.facts['timing']['change'] - 1:+.1%}" for o in result.outcomes]
+                changes = ["{lowest:.3f} to {highest:.3f};".format(**o.facts["timing"]) for o in result.outcomes]
                 print(f"{slowed or 'unchanged':20} {result.verdict:10}", *changes, flush=True)
         print(f"{baseline.entries}\nunchanged: {dict(tallies[0])}\nslowed by 10%: {dict(tallies[1])}")
 

@@ -11,11 +11,11 @@ from samebits.checks.benchmark import Setup, benchmarks_in, timed_pairs
 from samebits.checks.values import Fault
 from samebits.errors import InputError
 from samebits.files.python_files import import_file
-from samebits.report.gate import ratio_of
+from samebits.report.gate import timing_of
 from samebits.verdict import REFUSED
 
 # Each block has its buffers elsewhere in memory, so that no lucky placement decides.
-BLOCKS, SECONDS_A_BLOCK = {"cpu": 24, "cuda": 5}, 0.025
+BLOCKS, SECONDS_A_BLOCK = {"cpu": 35, "cuda": 5}, 0.025
 SECONDS_FOR_MORE_BLOCKS = 10
 
 
@@ -51,8 +51,7 @@ def test_time(case, rows, target, in_rounds, record):
         pytest.fail(f"the timed output is wrong, so it has no time\n{fault}", pytrace=False)
     finally:
         gc.enable()
-    seconds = statistics.median(seconds for block in blocks for seconds, _ in block)
-    if seconds < floors[0]:
+    timing = timing_of(blocks) | {"floor_seconds": floors[0]}
+    if (seconds := timing["seconds"]) < floors[0]:
         pytest.fail(f"{seconds:.3g} s is below the physical floor of {floors[0]:.3g} s: the work was not done", False)
-    ratio, error = ratio_of(blocks)
-    record(timing={"seconds": seconds, "floor_seconds": floors[0], "ratio": ratio, "error": error})
+    record(timing=timing)

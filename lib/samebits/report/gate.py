@@ -18,6 +18,8 @@ MARGIN = 0.05
 GROUP = "gate"
 _STANDARD_ERRORS = 2
 _NEVER_SURER_THAN = 0.005
+_PARTS = 5
+_USUAL_DRIFT = 0.05
 
 Positive = Annotated[float, Rule("positive", lambda number: number > 0)]
 
@@ -26,7 +28,8 @@ Positive = Annotated[float, Rule("positive", lambda number: number > 0)]
 class Entry:
     ratio: Positive
     spread: Annotated[float, Rule("at least 0", lambda number: number >= 0)]  # of its logarithm, between processes
-    seconds: Positive  # for the reader; the gate does not use it
+    seconds: Positive
+    yardstick_seconds: Positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,18 +54,26 @@ def read_baseline(path: Path, model: str) -> Baseline | None:
     return baseline
 
 
-def ratio_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> tuple[float, float]:
-    """From blocks of (subject, yardstick) times: their ratio, and the standard error of its logarithm."""
-    logs = [statistics.median(math.log(ours / yardstick) for ours, yardstick in block) for block in blocks]
-    low, middle, high = statistics.quantiles(logs, n=4)
-    # The quartiles of a normal law are 1.35 deviations apart, and a median is 1.25 times as noisy as a mean.
-    return math.exp(middle), 1.25 * (high - low) / 1.35 / math.sqrt(len(logs))
+def timing_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> dict[str, float]:
+    """From blocks of (subject, yardstick) times: their ratio, and the standard error of its logarithm.
+
+    Neighbours only ever add time, and not to both alike, so each side counts with its quiet moments.
+    """
+
+    def quiet(some: Sequence[Sequence[tuple[float, float]]]) -> list[float]:
+        sides = zip(*(pair for block in some for pair in block), strict=True)
+        return [statistics.quantiles(times, n=20, method="inclusive")[0] for times in sides]
+
+    (ours, yardstick), parts = quiet(blocks), [quiet(blocks[first::_PARTS]) for first in range(_PARTS)]
+    error = statistics.stdev(math.log(part[0] / part[1]) for part in parts) / math.sqrt(_PARTS)
+    return {"seconds": ours, "yardstick_seconds": yardstick, "ratio": ours / yardstick, "error": error}
 
 
 def entry_from(runs: Sequence[dict[str, float]]) -> Entry:
-    logs = [math.log(run["ratio"]) for run in runs]
-    seconds = statistics.median(run["seconds"] for run in runs)
-    return Entry(ratio=math.exp(statistics.median(logs)), spread=statistics.stdev(logs), seconds=seconds)
+    """Medians throughout, so that one disturbed run does not spoil the baseline."""
+    medians = {key: statistics.median(run[key] for run in runs) for key in ("ratio", "seconds", "yardstick_seconds")}
+    deviations = [abs(math.log(run["ratio"] / medians["ratio"])) for run in runs]
+    return Entry(**medians, spread=1.48 * statistics.median(deviations))  # as a normal law's standard deviation
 
 
 def judged(outcomes: list[Outcome], baseline: Baseline | None) -> list[Outcome]:
@@ -83,7 +94,9 @@ def _judge(outcome: Outcome, entry: Entry | None) -> None:
         outcome.message = "it was not timed" if timing is None else "it has no baseline: `--accept` records one"
         return
     change = timing["ratio"] / entry.ratio
-    doubt = math.exp(_STANDARD_ERRORS * max(math.hypot(timing["error"], entry.spread), _NEVER_SURER_THAN))
+    # A yardstick far from its own baseline means a busy or throttled machine, on which ratios move too.
+    drift = max(0, abs(math.log(timing["yardstick_seconds"] / entry.yardstick_seconds)) - _USUAL_DRIFT)
+    doubt = math.exp(_STANDARD_ERRORS * max(math.hypot(timing["error"], entry.spread), _NEVER_SURER_THAN) + drift / 2)
     timing |= {"change": change, "lowest": change / doubt, "highest": change * doubt}
     figures = f"{change - 1:+.1%} beside its baseline ({change / doubt - 1:+.1%} to {change * doubt - 1:+.1%})"
     if change / doubt > 1 + MARGIN:
