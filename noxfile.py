@@ -1,6 +1,9 @@
 """The project's jobs. Each builds its own environment; with --no-venv it uses the current one and installs nothing."""
 
 import os
+import runpy
+import shutil
+import tempfile
 from pathlib import Path
 
 import nox
@@ -9,7 +12,13 @@ nox.options.sessions = ["tests", "lint"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_existing_virtualenvs = True
 
-TORCH = "torch==2.13.0"
+TORCH, VLLM = "torch==2.13.0", "vllm==0.36.0"
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # on few cores, processes are faster than threads
+# What vLLM's wheel asks for and a CPU has no use for.
+FOR_CUDA_ONLY = (
+    "torch", "PyNv", "flashinfer", "apache-tvm", "tilelang", "nvidia-", "nvtx", "fastsafe", "instanttensor", "quack",
+    "tokenspeed", "humming",
+)  # fmt: skip
 
 
 def install(session: nox.Session, extra: str = "") -> None:
@@ -17,9 +26,8 @@ def install(session: nox.Session, extra: str = "") -> None:
         session.install(TORCH, "--editable", f".[{extra}]" if extra else ".")
 
 
-def run_card(session: nox.Session, *arguments: str) -> None:
-    install(session)
-    session.run("python", "-m", "samebits", "card", *arguments, *session.posargs, env=with_library())
+def run_samebits(session: nox.Session, *arguments: str) -> None:
+    session.run("python", "-m", "samebits", *arguments, *session.posargs, env=with_library())
 
 
 def with_library() -> dict[str, str]:
@@ -31,20 +39,63 @@ def with_library() -> dict[str, str]:
 @nox.session
 def card(session: nox.Session) -> None:
     """The main job, on the GPU if there is one and else on the CPU."""
-    run_card(session, "--out", "reports/card")
+    install(session)
+    run_samebits(session, "card", "--out", "reports/card")
 
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The main job on the solo card. Without a GPU it is incomplete."""
-    run_card(session, "--device", "cuda", "--out", "reports/gpu")
+    """The main job on the solo card, with vLLM. Without a GPU it is incomplete."""
+    if session.venv_backend != "none" and "--no-vllm" not in session.posargs and shutil.which("nvidia-smi"):
+        session.install(VLLM, "--editable", ".")  # with the torch that vLLM was built for
+    else:
+        install(session)
+    run_samebits(session, "card", "--device", "cuda", "--out", "reports/gpu")
+
+
+@nox.session
+def nightly(session: nox.Session) -> None:
+    """The regression gate, against the published baseline of this card model."""
+    install(session)
+    run_samebits(session, "bench", "--baselines", "reports/published/baselines", "--out", "reports/nightly")
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The harness's own tests and the CPU suites."""
+    """The harness's own tests and the examples."""
     install(session, "test")
-    session.run("python", "-m", "pytest", "-m", "cpu", *session.posargs)
+    in_parallel = ["--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile"]
+    session.run(
+        "python", "-m", "pytest", "-m", "cpu", *(session.posargs or [*in_parallel, "tests", "examples"]), env=ONE_THREAD
+    )
+
+
+@nox.session
+def wheel(session: nox.Session) -> None:
+    """The CPU suites, as a user gets them: from a built wheel, outside the checkout."""
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
+        (built,) = Path(folder).glob("*.whl")
+        session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "samebits", silent=True)
+        session.install(TORCH, str(built))
+        with session.chdir(folder):
+            out = Path(__file__).parent / "reports/wheel"
+            session.run("samebits", "card", "--device", "cpu", "--out", str(out), env={"PYTHONPATH": None})
+
+
+@nox.session
+def vllm(session: nox.Session) -> None:
+    """Real vLLM on the CPU, from its official wheel: the shipped suites, then the harness's tests."""
+    if session.venv_backend != "none":
+        session.install("--no-deps", VLLM)
+        listing = "from importlib.metadata import requires; print(*requires('vllm'), sep='\\n')"
+        wanted = str(session.run("python", "-c", listing, silent=True, log=False)).splitlines()
+        needed = [line for line in wanted if "extra ==" not in line and not line.startswith(FOR_CUDA_ONLY)]
+        session.install(TORCH, "triton==3.6.0", "numpy<2.4", "ml_dtypes", *needed, "--editable", ".", log=False)
+    on_the_cpu = runpy.run_path("lib/samebits/vllm_setup.py")["environment_for"]("cpu") | ONE_THREAD
+    session.env.update(on_the_cpu)
+    run_samebits(session, "card", "--device", "cpu", "-m", "vllm", "--out", "reports/vllm")
+    session.run("python", "-m", "pytest", "-m", "vllm", "--disable-warnings", "tests")
 
 
 @nox.session

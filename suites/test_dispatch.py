@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from samebits import PackedLinear, assert_same_bits, in_loop, pack
+from samebits import PackedLinear, PackedWeight, assert_same_bits, in_loop, pack
 from samebits.bits.seeded import Seeded
 from samebits.packed import reference
 from samebits.packed.weight import WEIGHT_DTYPES
@@ -86,3 +86,27 @@ def test_graph_replay_follows_its_input(device, looped):
         graph.replay()
         for loop, output in enumerate(outputs):
             assert_same_bits(output, F.linear(x, dense[loop]), what=f"{label} input, loop {loop}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_fused_mode_with_bias_scaling_and_loops(compiled, record):
+    """Exact inputs, so that float64 gives the right bytes."""
+    bits, shape = Seeded("fused"), (70, 328)
+
+    def variant():
+        scales = bits.floats((shape[0], 6), torch.bfloat16, (-3, -2), bits=1)
+        return PackedWeight(bits.words((shape[0], shape[1] // 2), torch.uint8), scales, shape, 64).to("cuda")
+
+    weights, bias = [variant(), variant()], bits.integers(-9, 9, shape[:1]).cuda().bfloat16()
+    scalings = [bits.floats(shape[1:], torch.bfloat16, (-1, 1), bits=1).abs().cuda() for _ in weights]
+    layer, x = (
+        PackedLinear(weights, bias, scalings, mode="fused"),
+        bits.integers(-4, 4, (2, 5, shape[1])).cuda().bfloat16(),
+    )
+    function = torch.compile(layer, fullgraph=True) if compiled else layer
+    for loop in (1, 0):
+        exact = (x * scalings[loop]).double() @ weights[loop].dequantize().double().T + bias
+        with in_loop(loop):
+            assert_same_bits(function(x), exact.bfloat16())
+    record(mode=layer.mode)

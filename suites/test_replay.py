@@ -34,7 +34,11 @@ def test_the_frozen_population_replays_exactly(replay, device, frozen_run, recor
     assert (now.population, now.identities.capture) == (frozen_run.population, frozen_run.identities.capture)
     assert now.q_digest == frozen_run.q_digest
     assert now.scores == frozen_run.scores
-    record(anchor_digest=now.population.digest, digest=now.q_digest, accepted=now.scores["overall"])
+    record(
+        anchor_digest=now.population.digest,
+        digest=now.q_digest,
+        scores={key: now.scores[key] for key in ("overall", "by_position")},
+    )
 
 
 @pytest.mark.parametrize(

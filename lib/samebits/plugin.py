@@ -24,6 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="run share I of N of the tests marked `spread`; share 0 is all the others",
     )  # fmt: skip
     group.addoption("--samebits-benchmarks", nargs=2, metavar=("FILE", "DEVICE"), help="what the gate is to time")
+    group.addoption("--samebits-soak", nargs=2, metavar=("MINUTES", "DEVICE"), help="how long to soak, and what")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -87,10 +88,13 @@ class _Recorder:
         self._phases.append(report)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        from samebits.bits.picture import illustrated
+
         phases = self._phases
         outcome = Outcome(*name_of(nodeid), *_status(phases), seconds=sum(phase.duration for phase in phases))
         outcome.facts = dict(phases[-1].user_properties)
         if outcome.status is Status.FAIL:
+            illustrated(outcome)
             markers = phases[-1].keywords
             outcome.rerun = rerun_command(nodeid, "gpu" in markers or ("vllm" in markers and _has_gpu()))
         self._reporter.send("outcome", node_id=nodeid, outcome=asdict(outcome))

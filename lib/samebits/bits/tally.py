@@ -8,6 +8,7 @@ import torch
 from samebits.bits.difference import Difference, Sample
 from samebits.bits.elements import Element
 from samebits.bits.patterns import AxisPattern, ValuePattern
+from samebits.bits.picture import Sketch, remember
 from samebits.bits.scan import differing_spans
 
 _SAMPLES = 5
@@ -38,6 +39,7 @@ class Tally:
             return
         if not self._count:
             self._axes = [AxisPattern(self._shape, axis) for axis in range(len(self._shape))]
+            self._sketch = Sketch(self._shape)
             self._values = ValuePattern(self._dtype)
         self._count += len(found)
         for at in found[: _SAMPLES - len(self._samples)].tolist():
@@ -46,6 +48,7 @@ class Tally:
         if not self._values.settled:
             self._values.add(actual[found], expected[found])
         found += start
+        self._sketch.add(found)
         for axis in self._axes:
             axis.add(found)
 
@@ -59,7 +62,9 @@ class Tally:
         # A lone element's index says all there is to say about its place.
         places = [axis.describe(self._count) for axis in self._axes] if self._count > 1 else []
         patterns = tuple(filter(None, [*places, self._values.describe()]))
-        return Difference(self._dtype, self._shape, self._count, tuple(self._samples), patterns)
+        difference = Difference(self._dtype, self._shape, self._count, tuple(self._samples), patterns)
+        remember(str(difference), self._sketch.picture())
+        return difference
 
 
 def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:

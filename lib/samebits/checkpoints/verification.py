@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from samebits.bits.compare import find_difference
+from samebits.bits.picture import illustrated
 from samebits.bundles.backbone import WrongModel, require_same_files
 from samebits.bundles.component import Component
 from samebits.bundles.loading import DIAGNOSTIC
@@ -129,4 +130,5 @@ def _repacked(
     again = pack_scaled(source, scaling, weight.dtype, weight.group_size)
     differences = list(filter(None, map(find_difference, weight.tensors, again.tensors)))
     message = f"it is not what packing its source gives\n{outcome.message or differences[0]}" if differences else ""
-    return Outcome(GROUP, entry.key, Status.FAIL if differences else Status.PASS, message, facts=outcome.facts)
+    status = Status.FAIL if differences else Status.PASS
+    return illustrated(Outcome(GROUP, entry.key, status, message, facts=outcome.facts))

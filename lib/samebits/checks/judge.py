@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from samebits.bits.picture import illustrated
 from samebits.card.devices import choose_device
 from samebits.checks.catalogue import BOUNDS, CHECK_NAMES, CHECKS, Check
 from samebits.checks.fences import FencedAllocations, Fences
@@ -111,7 +112,7 @@ class Judge:
             return Outcome(self.job.name, check.name, Status.NOT_RUN, "the CUDA context was poisoned before it")
         started, device = time.monotonic(), torch.device(self.job.device)
         with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            outcome = self._run(check, device)
+            outcome = illustrated(self._run(check, device))
         outcome.seconds = time.monotonic() - started
         self._overruns |= check is BOUNDS and outcome.facts.get("fault", False)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import samebits
-from samebits.cli import bench, capture, card, check, diff, freeze, pack, parity, replay, verify
+from samebits.cli import bench, capture, card, check, compare, diff, fleet, freeze, pack, parity, replay, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -38,6 +38,8 @@ for _command in (
     replay.replay,
     parity.parity,
     bench.bench,
+    compare.compare,
+    fleet.fleet,
     freeze.freeze,
 ):
     app.command()(_command)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import tempfile
-from enum import StrEnum
+import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from samebits.cli import options
-from samebits.cli.terminal import progress_bar
+from samebits.cli.options import Scope
+from samebits.cli.terminal import progress_bar, say
 from samebits.errors import InputError
 from samebits.verdict import Result
 
@@ -23,24 +23,13 @@ if TYPE_CHECKING:
 _MOST_SHARES = 3
 
 
-class Scope(StrEnum):
-    cpu = "cpu"
-    gpu = "gpu"
-    vllm = "vllm"
-
-
 def card(
     device: options.Device = None,
     out: options.Out = Path("reports/card"),
-    markers: Annotated[
-        list[Scope] | None, typer.Option("-m", "--marker", help="Narrow the scope to this marker; may be repeated.")
-    ] = None,
-    keyword: Annotated[
-        str | None, typer.Option("-k", metavar="EXPRESSION", help="Filter as pytest does. The run is then incomplete.")
-    ] = None,
-    vllm: Annotated[
-        bool | None, typer.Option("--vllm/--no-vllm", help="Whether vLLM is in scope. [default: if it is installed]")
-    ] = None,
+    markers: options.Markers = None,
+    keyword: options.Keyword = None,
+    vllm: options.Vllm = None,
+    soak: options.Soak = None,
     config: options.Config = None,
     lock_fd: options.LockDescriptor = None,
     timeout: options.Timeout = 600,
@@ -50,7 +39,7 @@ def card(
 
     with judging("card", "not yet chosen", out) as (result, writer):
         from samebits import vllm_setup
-        from samebits.card.devices import choose_device
+        from samebits.card.devices import choose_device, require_first_card
         from samebits.card.guard import Guard
         from samebits.card.identity import describe_machine, source_digests
         from samebits.card.settings import read_settings
@@ -64,9 +53,11 @@ def card(
         choice = choose_device(device)
         with_vllm = vllm_setup.installed_version() is not None if vllm is None else vllm
         available = {Scope.cpu: True, Scope.gpu: choice.device != "cpu", Scope.vllm: with_vllm}
-        scopes = [scope for scope in Scope if (scope in markers if markers else available[scope])]
+        scopes = [scope for scope in available if (scope in markers if markers else available[scope])]
+        if (soak is None and Scope.soak in (markers or [])) or math.isnan(soak or 0):
+            raise InputError("a soak needs its length: --soak MINUTES")
 
-        result.scope = ", ".join(scopes)
+        result.scope = ", ".join([*scopes, *([] if soak is None else [f"a soak of {soak:g} min"])])
         result.facts = {"machine": describe_machine(choice.device), "source": source_digests()}
         result.gaps += filter(
             None, [choice.gap, None if keyword is None else f"the run was filtered with -k {keyword!r}"]
@@ -74,10 +65,32 @@ def card(
         if Scope.vllm in scopes and (problem := vllm_setup.why_unusable()):
             result.gaps.append(f"{problem} (--no-vllm leaves it out of the scope)")
             scopes.remove(Scope.vllm)
-        if choice.device is not None and scopes:
-            on_gpu = choice.device != "cpu" and scopes != [Scope.cpu]
+        if choice.device is not None:
+            on_gpu = require_first_card(choice.device) != "cpu" and (scopes != [Scope.cpu] or soak is not None)
             with watch.holding(on_gpu):
-                _run_suites(result, writer, watch, scopes, on_gpu, keyword, timeout)
+                if scopes:
+                    _run_suites(result, writer, watch, scopes, on_gpu, keyword, timeout)
+                if soak is not None:
+                    _run_soak(result, watch, soak, "cuda" if on_gpu else "cpu", timeout)
+
+
+def _run_soak(result: Result, watch: Watch, minutes: float, device: str, patience: float) -> None:
+    from samebits.cli.suite_run import Lane, SuiteRun
+
+    def on_tick() -> None:
+        show_progress(time.monotonic() - started, 60 * minutes)
+        watch.tick()
+
+    first, started = len(result.outcomes), time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch, progress_bar("soaking") as show_progress:
+        lane = Lane(["--samebits-soak", str(minutes), device], device != "cpu", file="soak.py")
+        SuiteRun(result, Path(scratch), patience + 120, on_tick).run(lane)  # a stretch is silent for two minutes
+    for outcome in result.outcomes[first:]:
+        outcome.rerun = outcome.rerun and f"samebits card --device {device} -m soak --soak {minutes:g}"
+    stretches = [outcome.facts["soak"] for outcome in result.outcomes[first:] if "soak" in outcome.facts]
+    wrong, checked = (sum(stretch[key] for stretch in stretches) for key in ("wrong_bytes", "bytes_checked"))
+    if stretches:
+        say(f"soak: {wrong:,} wrong bytes of {checked:,}, over {stretches[0]['bytes_held'] / 2**30:,.1f} GiB of memory")
 
 
 def _require_valid_filter(keyword: str | None) -> None:

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+
+class Scope(StrEnum):
+    cpu = "cpu"
+    gpu = "gpu"
+    vllm = "vllm"
+    soak = "soak"
+
 
 Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where the receipt goes.")]
 Device = Annotated[
@@ -26,4 +35,19 @@ ModelDtype = Annotated[
 ]
 AllowDiagnostic = Annotated[
     bool, typer.Option("--allow-diagnostic", help="Accept a bundle from a partial calibration.")
+]
+Markers = Annotated[
+    list[Scope] | None, typer.Option("-m", "--marker", help="Narrow the scope to this; may be repeated.")
+]
+Keyword = Annotated[
+    str | None, typer.Option("-k", metavar="EXPRESSION", help="Filter as pytest does. The run is then incomplete.")
+]
+Vllm = Annotated[
+    bool | None, typer.Option("--vllm/--no-vllm", help="Whether vLLM is in scope. [default: if it is installed]")
+]
+Soak = Annotated[
+    float | None,
+    typer.Option(
+        "--soak", metavar="MINUTES", min=0.01, max=10080, help="Then repeat exact work all over the card's memory."
+    ),
 ]

@@ -58,5 +58,5 @@ def show(result: Result, folder: Path) -> None:
         say("")
     for gap in result.gaps:
         say(f"not covered: {gap}")
-    say(f"receipt: {folder / 'receipt.json'}")
+    say(f"receipt: {folder / 'receipt.json'}, and to read: {folder / 'report.html'}")
     say(result.headline, colour=_COLOURS[result.verdict])

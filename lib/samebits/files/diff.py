@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from samebits.bits.compare import compare_headers
+from samebits.bits.picture import illustrated
 from samebits.bits.tally import Tally
 from samebits.errors import InputError
 from samebits.files.tensor_files import StoredTensor, read_header, tensor_files
@@ -32,7 +33,7 @@ def diff(actual: Path, expected: Path, progress: Callable[[int, int], None]) -> 
             message = f"only in {actual if name in left else expected}"
         done += left[name].nbytes if name in left else 0
         progress(done, total)
-        yield Outcome("tensor", name, Status.FAIL if message else Status.PASS, message)
+        yield illustrated(Outcome("tensor", name, Status.FAIL if message else Status.PASS, message))
 
 
 def _list_tensors(path: Path) -> _Listing:

@@ -10,6 +10,7 @@ import torch
 
 from samebits.bits.compare import find_difference
 from samebits.bits.difference import Difference
+from samebits.bits.picture import illustrated
 from samebits.parity.reference import Reference
 from samebits.parity.taps import LOGITS, layer_of
 from samebits.parity.trace import Trace
@@ -108,6 +109,7 @@ def _by_layer(
         if finding.problem and outcome.status is not Status.FAIL:
             outcome.status, outcome.message = Status.FAIL, f"the sides part at {site}: {finding.problem}"
             outcome.facts["parts_at"] = site
+            illustrated(outcome)
     return list(outcomes.values())
 
 

@@ -34,7 +34,7 @@ def junit_xml(receipt: dict[str, Any]) -> bytes:
             tag, kind = _ELEMENT_OF[check["status"]]
             message, rerun = check.get("message", ""), check.get("rerun")
             element = _add(case, tag, type=kind, message=message.partition("\n")[0])
-            element.text = _as_xml_text(message + (f"\nrerun: {rerun}" if rerun else ""))
+            element.text = printable(message + (f"\nrerun: {rerun}" if rerun else ""))
 
     suite.set("time", str(receipt["seconds"]))
     for attribute, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
@@ -44,8 +44,9 @@ def junit_xml(receipt: dict[str, Any]) -> bytes:
 
 
 def _add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
-    return ElementTree.SubElement(parent, tag, {key: _as_xml_text(str(value)) for key, value in attributes.items()})
+    return ElementTree.SubElement(parent, tag, {key: printable(str(value)) for key, value in attributes.items()})
 
 
-def _as_xml_text(text: str) -> str:
+def printable(text: str) -> str:
+    """Control characters and lone surrogates are spelled out."""
     return _NOT_ALLOWED_IN_XML.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +14,7 @@ from samebits.errors import InputError
 from samebits.files.atomic import write_atomically, write_json
 from samebits.files.hashing import listing_digest
 from samebits.report.junit import junit_xml
+from samebits.report.page import report_html
 from samebits.report.privacy import Scrubber
 from samebits.verdict import Outcome, Result, Verdict
 
@@ -31,8 +33,13 @@ class ReceiptWriter:
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder} is a file, and --out needs a folder")
         self.folder.mkdir(parents=True, exist_ok=True)
-        for name in ("receipt.json", "junit.xml", "benchmark.json"):
+        for name in ("receipt.json", "junit.xml", "report.html", "benchmark.json"):
             (self.folder / name).unlink(missing_ok=True)
+        for kept in self.folder.glob("node-*/receipt.json"):  # of an earlier fleet
+            kept.unlink()
+            kept.with_name("report.html").unlink(missing_ok=True)
+            with suppress(OSError):
+                kept.parent.rmdir()
         self.update(result)
 
     def update(self, result: Result) -> None:
@@ -48,7 +55,15 @@ class ReceiptWriter:
         document["machine_info"].pop("node", None)
         write_json(self.folder / "benchmark.json", self._scrubber.facts(document | {"commit_info": {}}))
 
+    def keep(self, name: str, receipt: dict[str, Any] | None) -> None:
+        """The receipt and the page of one card of a fleet."""
+        if receipt is not None:
+            (self.folder / name).mkdir(exist_ok=True)
+            write_atomically(self.folder / name / "report.html", report_html(receipt))
+            write_json(self.folder / name / "receipt.json", receipt)
+
     def _write(self, document: dict[str, Any]) -> None:
+        write_atomically(self.folder / "report.html", report_html(document))
         write_atomically(self.folder / "junit.xml", junit_xml(document))
         write_json(self.folder / "receipt.json", document)
 

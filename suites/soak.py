@@ -1,0 +1,57 @@
+"""The soak of `samebits card --soak`, which alone collects this file."""
+
+import math
+
+import pytest
+
+from samebits.checks.soak import WORK, Soak
+
+SECONDS_A_STRETCH = 120
+
+
+def pytest_generate_tests(metafunc):
+    minutes, device = metafunc.config.getoption("samebits_soak")
+    scope = pytest.mark.cpu if device == "cpu" else pytest.mark.gpu
+    metafunc.parametrize("target", [pytest.param(device, marks=scope)], scope="module")
+    if "seconds" in metafunc.fixturenames:
+        count = math.ceil(60 * float(minutes) / SECONDS_A_STRETCH)
+        metafunc.parametrize(
+            "seconds", [60 * float(minutes) / count] * count, ids=[f"{n + 1:04}" for n in range(count)]
+        )
+
+
+@pytest.fixture(scope="module")
+def soak(target):
+    return Soak(target)
+
+
+def test_planted_bits_are_counted(soak, record):
+    tile = soak.tiles[-1]
+    packed = next(tile.packed.buffers())
+
+    def flip():
+        tile.dense[7, 100:116] *= -1
+        packed[3] ^= 8
+        tile.table[5, 9] ^= 1
+
+    flip()
+    wrong, _ = soak.run(0)
+    flip()
+    assert wrong[-1].min() > 0
+    assert wrong[-1, WORK.index("the lookup")] == 1
+    record(fault="soak.flipped_bits", caught_by="soak", case=f"tile {tile.number}")
+
+
+def test_no_wrong_byte(soak, seconds, record):
+    wrong, totals = soak.run(seconds)
+    record(soak=totals)
+    if totals["wrong_bytes"]:
+        places = [
+            f"{int(wrong[tile, work]):,} from {WORK[work]} in tile {tile}"
+            for tile, work in wrong.nonzero()[:8].tolist()
+        ]
+        tiles = f"{int(wrong.any(dim=1).sum()):,} of {len(wrong):,} tiles"
+        pytest.fail(
+            "\n".join([f"{totals['wrong_bytes']:,} wrong bytes in {totals['passes']:,} passes, in {tiles}", *places]),
+            False,
+        )

@@ -1,0 +1,188 @@
+"""report.html in a real browser, and `samebits compare`."""
+
+import copy
+import json
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from commands import ROOT, samebits
+from samebits import Result, find_difference
+from samebits.bits.picture import illustrated
+from samebits.report.page import report_html
+from samebits.report.receipt import ReceiptWriter
+from samebits.verdict import Outcome, Status
+
+MARKUP = '</pre><script>document.title="run"</script><img src="x.png" onerror="document.title=1">{{ 7 * 7 }}\x1b\udc80'
+FIRST_RECEIPT = ROOT / "tests/stored/receipt-1.json"
+
+
+def pictured(actual, expected):
+    return illustrated(Outcome("", "", Status.FAIL, f"wrong\n{find_difference(actual, expected)}")).facts["picture"]
+
+
+def test_the_picture_shows_where_bits_differ():
+    expected = torch.zeros(2, 32, 640)
+    actual = expected.clone()
+    actual[0, :2, 10:20], actual[1, 31, 639] = 1, 1
+    picture = pictured(actual, expected)
+    assert (picture["rows"], picture["columns"]) == (64, 640)
+    assert list(picture["lines"]) == ["09" + "0" * 62, *["0" * 64] * 30, "0" * 63 + "1"]
+    assert pictured(torch.tensor(1), torch.tensor(2))["lines"] == ("9",)
+    assert "picture" not in illustrated(Outcome("", "", Status.FAIL, "another matter")).facts
+
+
+@pytest.fixture(scope="module")
+def opened():
+    """opened(path) gives the page, once it is known to have fetched nothing else."""
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if program is None:
+        pytest.skip("neither chromium nor google-chrome is on the path")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+
+        def open_page(path):
+            page, requests = browser.new_page(offline=True, viewport={"width": 420, "height": 800}), []
+            page.on("request", lambda request: requests.append(request.url))
+            page.goto(path.as_uri())
+            assert requests == [path.as_uri()]
+            return page
+
+        yield open_page
+
+
+def test_a_failure_comes_first_with_its_picture_and_its_command(tmp_path, opened):
+    (tmp_path / "mine.py").write_text(
+        "import torch, samebits\n"
+        "wrong = samebits.Subject(lambda device: lambda x: x.index_fill(1, torch.tensor([63]), 0),"
+        " lambda rows, _: torch.ones(rows, 64), lambda x: x)"
+    )
+    run = samebits(tmp_path, "check", "mine.py", "--case", "reference", "--device", "cpu")
+    page = opened(run.folder / "report.html")
+    assert page.inner_text("h1") == "fail"
+    assert page.eval_on_selector_all("body > [id]", "all => all.map(one => one.id)")[:2] == ["verdict", "fail"]
+    assert page.inner_text("#fail .command") == run.receipt["checks"][0]["rerun"]
+    whole, mark = (page.locator(selector).bounding_box() for selector in ("#fail svg", "#fail svg rect"))
+    assert (mark["x"] - whole["x"]) / whole["width"] == pytest.approx(63 / 64, abs=0.01)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+def test_the_published_pass_shows_every_section(opened):
+    page = opened(ROOT / "reports/published/report.html")
+    assert page.inner_text("h1") == "pass"
+    sections = page.eval_on_selector_all("section", "all => all.map(one => one.id)")
+    assert [name for name in sections if name != "known"] == [
+        "faults",
+        "soak",
+        "speed",
+        "acceptance",
+        "parity",
+        "checks",
+        "machine",
+    ]
+    page.click("#faults summary")
+    assert "int4.zero_point_off_by_one" in page.inner_text("#faults")
+
+
+def test_users_text_stays_text(tmp_path, opened):
+    facts = {"fault": MARKUP, "caught_by": MARKUP, "case": MARKUP, "sites": {MARKUP: 1}, "unit": MARKUP}
+    outcomes = [Outcome(MARKUP, MARKUP, status, MARKUP, MARKUP, facts=facts) for status in Status]
+    ReceiptWriter(tmp_path).end(Result("check", MARKUP, outcomes, [MARKUP], {"machine": {"processor": MARKUP}}))
+    page = opened(tmp_path / "report.html")
+    assert page.title() == "fail: samebits check"
+    assert page.locator("script, img").count() == 0
+    assert '<img src="x.png" onerror="document.title=1">{{ 7 * 7 }}\\x1b\\udc80' in page.inner_text("#fail h3")
+    assert "<script>" in ElementTree.parse(tmp_path / "junit.xml").find(".//failure").text
+
+
+@pytest.fixture
+def runs(tmp_path):
+    """runs(name=change, ...) stores changed copies of a receipt of the first format, and compares them."""
+
+    def compare(**changes):
+        for name, change in changes.items():
+            change(receipt := copy.deepcopy(json.loads(FIRST_RECEIPT.read_text())))
+            (tmp_path / name).mkdir()
+            (tmp_path / name / "receipt.json").write_text(json.dumps(receipt))
+        return samebits(tmp_path, "compare", *changes)
+
+    return compare
+
+
+def as_it_is(receipt):
+    pass
+
+
+def with_digest(frozen):
+    def change(receipt):
+        facts = (check.get("facts", {}) for check in receipt["checks"])
+        next(one for one in facts if "digest" in one and ("frozen" in one) == frozen)["digest"] = "f" * 64
+
+    return change
+
+
+def on_a_new_driver(change):
+    return lambda receipt: (receipt["machine"]["card"].update(driver="999.1"), change(receipt))
+
+
+def test_a_receipt_of_the_first_format_has_a_page():
+    assert b"NVIDIA H200" in report_html(json.loads(FIRST_RECEIPT.read_text()))
+
+
+def test_times_and_serial_numbers_are_not_compared(runs):
+    def other_card(receipt):
+        receipt["machine"]["card"]["uuid"], receipt["checks"][0]["seconds"] = "GPU-2", 99
+
+    run = runs(old=as_it_is, new=other_card)
+    run.assert_verdict("pass")
+    assert run.receipt["stack_changes"] == {}
+
+
+def test_a_changed_result_stands_beside_the_changed_driver(runs):
+    run = runs(old=as_it_is, new=on_a_new_driver(lambda receipt: receipt["checks"][0].update(status="fail")))
+    run.assert_verdict("fail")
+    assert "driver differs: 580.178.04 in old; 999.1 in new" in run.output
+    assert "pass: old\n  fail: new" in run.output
+    assert "odd one out" not in run.output
+
+
+@pytest.mark.parametrize(("frozen", "verdict"), [(True, "fail"), (False, "pass")])
+def test_across_stacks_only_frozen_digests_must_agree(runs, frozen, verdict):
+    runs(old=as_it_is, new=on_a_new_driver(with_digest(frozen))).assert_verdict(verdict)
+
+
+def test_the_odd_one_out_is_named(runs):
+    run = runs(a=as_it_is, b=with_digest(False), c=as_it_is, d=on_a_new_driver(as_it_is))
+    run.assert_verdict("fail")
+    assert "odd one out: b\n" in run.output
+    assert [one["group"] for one in run.receipt["runs"]] == [1, 2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda r: r["checks"].pop(), lambda r: r["checks"][0].update(status="not-run"), lambda r: r.update(ended=False)],
+    ids=["lost", "not run", "killed"],
+)
+def test_what_one_run_lacks_is_no_agreement(runs, change):
+    runs(old=as_it_is, new=change).assert_verdict("incomplete")
+
+
+@pytest.mark.parametrize(
+    ("words", "change"),
+    [
+        ("different commands", lambda r: r.update(command="check")),
+        ("samebits.receipt/1", lambda r: r.update(schema="samebits.receipt/9")),
+        ("not a receipt", lambda r: r.update(machine=[1])),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(runs, words, change):
+    runs(old=as_it_is, new=change).assert_refused(words)
+
+
+def test_compare_never_overwrites_its_input(tmp_path, runs):
+    runs(old=as_it_is, out=as_it_is).assert_refused("would overwrite")
+    assert json.loads((tmp_path / "out/receipt.json").read_text())["command"] == "card"

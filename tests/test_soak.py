@@ -1,0 +1,27 @@
+"""The soak counts what goes wrong, and says where."""
+
+from commands import samebits
+from samebits.checks.soak import WORK, Soak
+
+
+def test_a_byte_that_stays_wrong_is_counted_in_every_pass():
+    soak = Soak("cpu", most_bytes=64 << 20)
+    soak.tiles[2].table[1000, 3:5] ^= 16
+    wrong, totals = soak.run(0.3)
+    assert wrong.nonzero().tolist() == [[2, WORK.index("the lookup")]]
+    assert totals["wrong_bytes"] == 2 * totals["passes"]
+
+
+def test_a_tile_that_holds_another_tiles_bytes_shows():
+    soak = Soak("cpu", most_bytes=64 << 20)
+    soak.tiles[1].dense.copy_(soak.tiles[0].dense)
+    assert soak.run(0)[0].nonzero().tolist() == [[1, WORK.index("the dense GEMM")]]
+
+
+def test_the_command(tmp_path):
+    run = samebits(tmp_path, "card", "--device", "cpu", "-m", "soak", "--soak", 0.02)
+    run.assert_verdict("pass")
+    assert run.receipt["scope"] == "a soak of 0.02 min"
+    assert "soak: 0 wrong bytes" in run.output
+    assert run.receipt["checks"][1]["facts"]["soak"]["bytes_checked"] > 1 << 26
+    samebits(tmp_path, "card", "-m", "soak").assert_refused("--soak MINUTES")
