@@ -19,7 +19,9 @@ from samebits.verdict import Outcome, Result, Status
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "spread(*key): may run beside other tests; those with one key stay together")
+    config.addinivalue_line(
+        "markers", "spread(*key): may run beside the rest of its file; tests with one key stay together"
+    )
 
 
 @pytest.fixture(

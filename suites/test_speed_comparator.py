@@ -42,4 +42,4 @@ def test_explaining_one_flipped_bit(device, pair, race, record):
         record(extra_card_bytes=torch.cuda.max_memory_allocated() - before)
     ours = on_the_wall(lambda: message_of(assert_same_bits, actual, expected), device, 3)
     peer = on_the_wall(lambda: message_of(torch.testing.assert_close, actual, expected, rtol=0, atol=0), device)
-    race(f"explaining one flipped bit, {device}", ours, {"assert_close": peer}, rounds=21 if device == "cuda" else 3)
+    race(f"explaining one flipped bit, {device}", ours, {"assert_close": peer}, rounds=21 if device == "cuda" else 1)

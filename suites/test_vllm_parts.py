@@ -34,6 +34,7 @@ def test_passes(judge, check, passes):
     passes(judge, check)
 
 
+@pytest.mark.spread("part", "resident")
 def test_nothing_is_resident_on_disk_storage(tmp_path, record):
     """The real table's 47.7 GiB, in sparse files."""
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import asdict
-from pathlib import PurePath
+from itertools import zip_longest
+from pathlib import Path, PurePath
 from typing import Any
 
 import pytest
@@ -19,10 +21,7 @@ SCOPES = {"cpu": "needs only a CPU", "gpu": "needs an NVIDIA GPU", "vllm": "need
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("samebits", "set by samebits for the runs that it starts")
     group.addoption("--samebits-events", metavar="FILE", help="report each test to this file")
-    group.addoption(
-        "--samebits-share", nargs=2, type=int, metavar=("I", "N"),
-        help="run share I of N of the tests marked `spread`; share 0 is all the others",
-    )  # fmt: skip
+    group.addoption("--samebits-claims", metavar="DIR", help="share the tests with the other runs that claim them here")
     group.addoption("--samebits-benchmarks", nargs=2, metavar=("FILE", "DEVICE"), help="what the gate is to time")
     group.addoption("--samebits-soak", nargs=2, metavar=("MINUTES", "DEVICE"), help="how long to soak, and what")
 
@@ -54,14 +53,28 @@ class _Recorder:
         self._phases: list[pytest.TestReport] = []
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         for item in items:
             if not any(item.get_closest_marker(scope) for scope in SCOPES):
                 raise pytest.UsageError(f"{item.nodeid} is in no scope: mark it {', '.join(SCOPES)}")
-        if share := config.getoption("samebits_share"):
-            keys = [mark.args if (mark := item.get_closest_marker("spread")) else None for item in items]
-            shares = {key: 1 + turn % share[1] for turn, key in enumerate(sorted(set(filter(None, keys))))}
-            items[:] = [item for item, key in zip(items, keys, strict=True) if shares.get(key or (), 0) == share[0]]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        """Tests go to whichever run is free: a file at a time, and then those marked `spread`, a key at a time."""
+        if not (claims := session.config.getoption("samebits_claims")):
+            return None
+        batches: dict[tuple[bool, str], list[pytest.Item]] = defaultdict(list)
+        for item in session.items:
+            mark = item.get_closest_marker("spread")
+            batches[bool(mark), "-".join(mark.args) if mark else item.path.stem].append(item)
+        for key in sorted(batches, key=lambda key: key[0]):
+            try:
+                Path(claims, f"{key[0]}-{key[1]}").mkdir(parents=True)
+            except FileExistsError:
+                continue
+            for item, following in zip_longest(batches[key], batches[key][1:]):
+                item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        return True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, pytest.TestReport]:

@@ -18,8 +18,6 @@ from samebits.verdict import Result, Status
 if TYPE_CHECKING:
     from samebits.report.receipt import ReceiptWriter
 
-# Whether malloc hands memory back between calls differs from process to process, and moves times by a tenth.
-_STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 _RUNS_OF_A_BASELINE = {"cpu": 7, "cuda": 3}
 
 
@@ -96,7 +94,7 @@ def measure(
         timings = Path(scratch, "benchmark.json")
         arguments = ["--samebits-benchmarks", file or str(paths.FIXTURES / "benchmarks.py"), device]
         # One thread: on shared cores, several wait for each other at random.
-        lane = Lane([*arguments, f"--benchmark-json={timings}"], device != "cpu", 1, _STEADY_HEAP, "gate.py")
+        lane = Lane([*arguments, f"--benchmark-json={timings}"], device != "cpu", threads=1, file="gate.py")
         SuiteRun(result, Path(scratch), patience, tick).run(lane)
         if writer and timings.exists() and timings.stat().st_size:
             writer.write_benchmarks(json.loads(timings.read_bytes()))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from samebits.cli.judging import Watch
     from samebits.report.receipt import ReceiptWriter
 
-_MOST_SHARES = 3
+_MOST_LANES_A_SCOPE = 5
 
 
 def card(
@@ -129,18 +129,18 @@ def _run_suites(
         return Lane(arguments, on_gpu and scope is not Scope.cpu, threads, variables)
 
     def on_tick() -> None:
-        show_progress(len(result.outcomes), sum(len(lane.collected) for lane in run.lanes))
+        show_progress(len(result.outcomes), len({node for lane in run.lanes for node in lane.collected}))
         watch.tick()
 
     with tempfile.TemporaryDirectory(prefix="samebits-") as scratch, progress_bar("checking") as show_progress:
         run = SuiteRun(result, Path(scratch), patience, on_tick)
         cores = len(os.sched_getaffinity(0))
-        shares = min(1 + cores // 8, _MOST_SHARES)
-        threads = min(torch.get_num_threads(), max(1, cores // (len(scopes) * (shares + 1))))
+        count = min(max(2, cores // 3), _MOST_LANES_A_SCOPE, cores)
+        threads = min(torch.get_num_threads(), max(1, cores // (len(scopes) * count)))
         lanes = {
-            (scope, share): lane(scope, "not benchmark", ["--samebits-share", str(share), str(shares)], threads)
+            (scope, number): lane(scope, "not benchmark", [f"--samebits-claims={scratch}/claims-{scope}"], threads)
             for scope in scopes
-            for share in range(shares + 1)
+            for number in range(count)
         }
         result.facts["workers"] = {"processes": len(lanes), "threads_each": threads}
         run.run(*lanes.values())

@@ -16,6 +16,8 @@ from samebits.verdict import OUTSIDE_SCOPE, Outcome, Result, Status
 from samebits.workers import POLL_SECONDS, Event, Worker
 
 _PYTEST_ENDED_NORMALLY = (0, 1, 5)  # all passed, some failed, none selected
+# Otherwise malloc hands memory back between calls in only some processes, and that moves times by a tenth.
+_STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 @dataclass
@@ -57,6 +59,8 @@ class SuiteRun:
                         self._close(lane, worker)
                 active = [(lane, worker) for lane, worker in active if not worker.ended]
                 self.on_tick()
+        if lost := {node for lane in lanes for node in lane.collected}.difference(*(lane.reported for lane in lanes)):
+            self.result.gaps.append(f"{len(lost)} checks did not run, because their process had ended")
 
     def _start(self, lane: Lane) -> Worker:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
@@ -64,7 +68,7 @@ class SuiteRun:
         environment.pop("PYTHONOPTIMIZE", None)  # it would strip assertions
         environment.pop("TRITON_INTERPRET", None)  # the kernels must run on the card
         environment.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or Inductor starts an interpreter for each ISA
-        environment |= lane.variables
+        environment |= _STEADY_HEAP | dict(lane.variables)
         if lane.threads:
             environment["OMP_NUM_THREADS"] = str(lane.threads)
         own_folder = self.scratch / f"lane-{[id(other) for other in self.lanes].index(id(lane))}"
@@ -102,5 +106,3 @@ class SuiteRun:
             lane.reported.add(lane.running)
         elif lane.process is None or worker.exit_code not in _PYTEST_ENDED_NORMALLY:
             self.result.outcomes.append(Outcome("pytest", "runs to its end", Status.FAIL, worker.cause_of_death()))
-        if lost := set(lane.collected) - lane.reported:
-            self.result.gaps.append(f"{len(lost)} checks did not run, because their process had ended")
