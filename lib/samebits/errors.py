@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+DISK_IS_FULL = "the disk is full: free some space, or set TMPDIR to a folder on another"
+
 
 class InputError(ValueError):
     """A call or a file could not be understood. Commands print the message and exit with 2."""
@@ -14,3 +16,10 @@ class DamagedData(Exception):
 def some_of(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def shortage(error: BaseException) -> str | None:
+    """A machine too small for a check has given no wrong byte."""
+    if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
+        return f"out of memory: {error}".removesuffix(": ")
+    return DISK_IS_FULL if "No space left on device" in str(error) else None

@@ -13,6 +13,7 @@ from typing import Any
 
 import pytest
 
+from samebits.errors import shortage
 from samebits.verdict import Outcome, Status
 
 SCOPES = {"cpu": "needs only a CPU", "gpu": "needs an NVIDIA GPU", "vllm": "needs vLLM"}
@@ -79,9 +80,8 @@ class _Recorder:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, pytest.TestReport]:
         report = yield
-        if call.excinfo and call.excinfo.typename in ("OutOfMemoryError", "MemoryError"):
-            # A card too small for a check has given no wrong byte.
-            report.outcome, report.longrepr = "skipped", ("", 0, f"out of memory: {call.excinfo.value}")
+        if call.excinfo and (reason := shortage(call.excinfo.value)):
+            report.outcome, report.longrepr = "skipped", ("", 0, reason)
         return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

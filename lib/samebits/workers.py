@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import faulthandler
+import gc
 import json
 import os
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits import paths
+from samebits.errors import DISK_IS_FULL, InputError
 
 Event = dict[str, Any]
 POLL_SECONDS = 0.05
@@ -27,6 +31,13 @@ POLL_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
 _die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 _LOG_LINES = 14
+_LEAST_ROOM = 1 << 20
+
+
+def collect_garbage_rarely() -> None:
+    """For samebits' own processes. torch makes a million objects as it loads, and Python would keep walking them."""
+    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.freeze)
 
 
 class Reporter:
@@ -35,6 +46,7 @@ class Reporter:
     def __init__(self, events_file: str) -> None:
         self._file = open(events_file, "a", buffering=1)  # noqa: SIM115 (it lives as long as the process)
         self._last_beat = 0.0
+        collect_garbage_rarely()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable(sys.__stderr__ or sys.stderr)
 
@@ -54,6 +66,7 @@ class Worker:
     def __init__(
         self, arguments: Callable[[str], Sequence[str]], patience: float, environment: Mapping[str, str] = os.environ
     ) -> None:
+        _require_room()
         self.patience, self._last_event = patience, time.monotonic()
         self._folder = tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True)
         events, self._log = Path(self._folder.name, "events"), Path(self._folder.name, "log")
@@ -79,6 +92,8 @@ class Worker:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(2)
         self.ended = exited
+        if exited and self.exit_code:
+            _require_room()  # or its death would be held against the code under test
         return [json.loads(line) for line in lines]
 
     @property
@@ -113,6 +128,11 @@ class Worker:
             self._process.wait(10)
         self._events.close()
         self._folder.cleanup()
+
+
+def _require_room() -> None:
+    if shutil.disk_usage(tempfile.gettempdir()).free < _LEAST_ROOM:
+        raise InputError(f"{tempfile.gettempdir()}: {DISK_IS_FULL}")
 
 
 def finding_this_package(environment: Mapping[str, str] = os.environ) -> dict[str, str]:

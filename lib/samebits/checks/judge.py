@@ -21,7 +21,7 @@ from samebits.checks.fences import FencedAllocations, Fences
 from samebits.checks.rig import Rig
 from samebits.checks.subject import Subject, scenarios_of
 from samebits.checks.values import CannotTest, Fault
-from samebits.errors import InputError
+from samebits.errors import InputError, shortage
 from samebits.verdict import Outcome, Result, Status
 
 _FRAMES_SHOWN = 4
@@ -152,13 +152,14 @@ class Judge:
             if not self._fails_alone(check, rig, name):
                 outcome.message += "\nthat case passes on a fresh build, so the calls before it play a part"
                 outcome.rerun = self.job.rerun(prefix)
-        except (CannotTest, torch.OutOfMemoryError, MemoryError) as obstacle:
-            outcome.status, outcome.message = Status.NOT_RUN, f"{case}: {str(obstacle) or 'out of memory'}"
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            outcome.status, outcome.message = Status.FAIL, self._describe(error, check, case, device)
-            outcome.facts, outcome.rerun = {"case": case}, self.job.rerun(case)
+            if obstacle := str(error) if isinstance(error, CannotTest) else shortage(error):
+                outcome.status, outcome.message = Status.NOT_RUN, f"{case}: {obstacle}"
+            else:
+                outcome.status, outcome.message = Status.FAIL, self._describe(error, check, case, device)
+                outcome.facts, outcome.rerun = {"case": case}, self.job.rerun(case)
         outcome.facts |= +notes
         return outcome
 

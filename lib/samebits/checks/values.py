@@ -63,7 +63,8 @@ def one_zero(tensor: torch.Tensor) -> torch.Tensor:
     """Every zero as +0."""
     if not is_sign_magnitude(tensor.dtype):
         return tensor
-    return as_words(tensor).masked_fill(tensor.double() == 0, 0).view(tensor.dtype)
+    words, negative_zero = as_words(tensor), int(as_words(torch.tensor(-0.0).to(tensor.dtype)))
+    return words.masked_fill(words == negative_zero, 0).view(tensor.dtype)
 
 
 def one_nan(tensor: torch.Tensor) -> torch.Tensor:

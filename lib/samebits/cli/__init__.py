@@ -8,6 +8,7 @@ import typer
 
 import samebits
 from samebits.cli import bench, capture, card, check, compare, diff, fleet, freeze, pack, parity, replay, verify
+from samebits.workers import collect_garbage_rarely
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -28,22 +29,23 @@ def _root(
     """
 
 
-for _command in (
-    card.card,
-    check.check,
-    diff.diff,
-    pack.pack,
-    verify.verify,
-    capture.capture,
-    replay.replay,
-    parity.parity,
-    bench.bench,
-    compare.compare,
-    fleet.fleet,
-    freeze.freeze,
+for _command, _summary in (
+    (card.card, "Check this machine with the shipped suites."),
+    (check.check, "Judge your own kernels and layers."),
+    (diff.diff, "Compare safetensors files, bit by bit."),
+    (pack.pack, "Pack a model into a verified INT4 bundle."),
+    (verify.verify, "Check a bundle or an INT4 checkpoint."),
+    (capture.capture, "Sample continuations from a target model."),
+    (replay.replay, "Score a drafter on a capture."),
+    (parity.parity, "Find where vLLM departs from transformers or itself."),
+    (bench.bench, "Time the benchmarks against a baseline."),
+    (compare.compare, "Show what changed between receipts."),
+    (fleet.fleet, "Check every card of a Ray cluster."),
+    (freeze.freeze, "Rewrite the frozen digests, when developing samebits."),
 ):
-    app.command()(_command)
+    app.command(short_help=_summary)(_command)
 
 
 def main() -> None:
+    collect_garbage_rarely()
     app(prog_name="samebits")

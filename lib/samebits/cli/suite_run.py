@@ -60,7 +60,7 @@ class SuiteRun:
                 active = [(lane, worker) for lane, worker in active if not worker.ended]
                 self.on_tick()
         if lost := {node for lane in lanes for node in lane.collected}.difference(*(lane.reported for lane in lanes)):
-            self.result.gaps.append(f"{len(lost)} checks did not run, because their process had ended")
+            self.result.gaps.append(f"{len(lost)} of the checks did not run, because their process had ended")
 
     def _start(self, lane: Lane) -> Worker:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}

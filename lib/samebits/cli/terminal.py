@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,8 @@ from samebits.errors import InputError
 from samebits.verdict import Result, Status, Verdict
 
 _OUTCOMES_SHOWN = 40
+_ELSEWHERE = ": choose another folder"
+_ADVICE = {errno.ENOSPC: f"{_ELSEWHERE}, or free some space", errno.EDQUOT: _ELSEWHERE, errno.EROFS: _ELSEWHERE}
 _COLOURS = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCOMPLETE: "yellow"}
 
 
@@ -42,7 +45,10 @@ def refusing_bad_input() -> Iterator[None]:
 
 
 def explain(error: Exception) -> str:
-    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+    if not isinstance(error, OSError):
+        return str(error)
+    advice = _ADVICE.get(error.errno or 0, "")
+    return (f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)) + advice
 
 
 def show(result: Result, folder: Path) -> None:

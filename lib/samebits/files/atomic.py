@@ -5,20 +5,45 @@ from __future__ import annotations
 import json
 import os
 import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 
 def write_atomically(path: Path, data: bytes, *, overwrite: bool = True) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    write_together({path: data}, overwrite=overwrite)
+
+
+def write_together(files: Mapping[Path, bytes], *, overwrite: bool = True) -> None:
+    """None takes its name until all are written, so a full disk cannot leave them disagreeing."""
+    partials = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial") for path in files}
     try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        (os.replace if overwrite else os.link)(partial, path)  # linking fails if the name is taken
+        for path, data in files.items():
+            with naming(path), partials[path].open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, partial in partials.items():
+            with naming(path):
+                (os.replace if overwrite else os.link)(partial, path)  # linking fails if the name is taken
     finally:
-        partial.unlink(missing_ok=True)
+        for partial in filter(os.path.lexists, partials.values()):
+            partial.unlink()
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write names no file, or only a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        error.filename, error.filename2 = str(path), None
+        raise
+
+
+def json_bytes(document: object) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
 
 
 def write_json(path: Path, document: object) -> None:
-    write_atomically(path, (json.dumps(document, indent=2) + "\n").encode())
+    write_atomically(path, json_bytes(document))

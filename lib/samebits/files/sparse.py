@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from samebits.files.atomic import naming
 from samebits.files.tensor_files import DTYPES, StoredTensor
 
 _NAME_OF = {dtype: name for name, dtype in DTYPES.items()}
@@ -27,7 +28,7 @@ def write_sparse_file(
         end += tensor.nbytes
     header = json.dumps({"__metadata__": dict(metadata), **entries} if metadata else entries).encode()
     header += b" " * (-len(header) % 8)
-    with path.open("xb") as file:
+    with naming(path), path.open("xb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + end)
 
@@ -42,6 +43,6 @@ def write_sparse_file(
 
 
 def write_into(stored: StoredTensor, first_element: int, values: torch.Tensor) -> None:
-    with stored.path.open("r+b") as file:
+    with naming(stored.path), stored.path.open("r+b") as file:
         file.seek(stored.offset + first_element * stored.dtype.itemsize)
         file.write(values.reshape(-1).view(torch.uint8).numpy().data)

@@ -11,7 +11,7 @@ from typing import Any
 
 import samebits
 from samebits.errors import InputError
-from samebits.files.atomic import write_atomically, write_json
+from samebits.files.atomic import json_bytes, write_json, write_together
 from samebits.files.hashing import listing_digest
 from samebits.report.junit import junit_xml
 from samebits.report.page import report_html
@@ -38,17 +38,21 @@ class ReceiptWriter:
         for kept in self.folder.glob("node-*/receipt.json"):  # of an earlier fleet
             kept.unlink()
             kept.with_name("report.html").unlink(missing_ok=True)
+            kept.with_name("junit.xml").unlink(missing_ok=True)
             with suppress(OSError):
                 kept.parent.rmdir()
         self.update(result)
 
     def update(self, result: Result) -> None:
-        self._write(self._document(replace(result, gaps=[*result.gaps, _UNFINISHED])) | {"verdict": Verdict.INCOMPLETE})
+        _write_files(
+            self.folder,
+            self._document(replace(result, gaps=[*result.gaps, _UNFINISHED])) | {"verdict": Verdict.INCOMPLETE},
+        )
 
     def end(self, result: Result) -> None:
         if not result.outcomes and not result.gaps:
             result.gaps.append("there was nothing to check")
-        self._write(self._document(result) | {"ended": True})
+        _write_files(self.folder, self._document(result) | {"ended": True})
 
     def write_benchmarks(self, document: dict[str, Any]) -> None:
         """pytest-benchmark's JSON, less the parts that name the host and the repository."""
@@ -56,16 +60,10 @@ class ReceiptWriter:
         write_json(self.folder / "benchmark.json", self._scrubber.facts(document | {"commit_info": {}}))
 
     def keep(self, name: str, receipt: dict[str, Any] | None) -> None:
-        """The receipt and the page of one card of a fleet."""
+        """The files of one card of a fleet."""
         if receipt is not None:
             (self.folder / name).mkdir(exist_ok=True)
-            write_atomically(self.folder / name / "report.html", report_html(receipt))
-            write_json(self.folder / name / "receipt.json", receipt)
-
-    def _write(self, document: dict[str, Any]) -> None:
-        write_atomically(self.folder / "report.html", report_html(document))
-        write_atomically(self.folder / "junit.xml", junit_xml(document))
-        write_json(self.folder / "receipt.json", document)
+            _write_files(self.folder / name, receipt)
 
     def _document(self, result: Result) -> dict[str, Any]:
         return {
@@ -92,6 +90,11 @@ class ReceiptWriter:
         }
         named = {"group": outcome.group, "name": outcome.name, "status": outcome.status}
         return named | {key: value for key, value in details.items() if value}
+
+
+def _write_files(folder: Path, receipt: dict[str, Any]) -> None:
+    forms = {"report.html": report_html, "junit.xml": junit_xml, "receipt.json": json_bytes}
+    write_together({folder / name: form(receipt) for name, form in forms.items()})
 
 
 def _results_digest(outcomes: list[Outcome]) -> str:

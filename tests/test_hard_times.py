@@ -1,0 +1,55 @@
+"""A full disk and a folder that cannot be written: nothing is accused, and no file says `pass`."""
+
+import errno
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from commands import assert_files_say, samebits
+from samebits import InputError, Result, Subject, check
+from samebits.report.receipt import ReceiptWriter
+from samebits.verdict import Outcome, Status
+from samebits.workers import Worker
+
+FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_a_disk_that_fills_leaves_the_three_files_agreeing(tmp_path, monkeypatch):
+    writer, result = ReceiptWriter(tmp_path), Result("diff", "", [Outcome("a", "b", Status.PASS)])
+    writer.begin(result)
+    room = iter([True, True])
+
+    def fsync(_):
+        if not next(room, False):
+            raise FULL
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match=r"receipt\.json"):
+        writer.end(result)
+    assert_files_say(tmp_path, "incomplete")
+    assert "<h1>incomplete" in (tmp_path / "report.html").read_text()
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_subject_that_meets_a_full_disk_is_not_accused():
+    def write(x):
+        with open("/dev/full", "wb", buffering=0) as file:
+            file.write(b"x")
+
+    result = check(Subject(lambda device: write, lambda rows, _: torch.ones(rows)), "cpu")
+    assert (result.verdict, "the disk is full" in str(result)) == ("incomplete", True)
+
+
+def test_no_worker_starts_without_room_to_report(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with pytest.raises(InputError, match="TMPDIR"):
+        Worker(lambda events: ["-c", ""], 10)
+
+
+def test_an_output_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "out").write_text("mine")
+    samebits(tmp_path, "compare", "a", "b").assert_refused("out is a file")
+    assert (tmp_path / "out").read_text() == "mine"
