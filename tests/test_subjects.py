@@ -10,7 +10,7 @@ import samebits
 from samebits import InputError, Subject
 from samebits.checks.catalogue import CHECKS
 from samebits.checks.judge import Judge
-from samebits.checks.shipped import FAULTS, _subjects_of, controls, is_caught
+from samebits.checks.shipped import FAULTS, controls, is_caught, subjects_of
 
 
 def floats(rows, generator):
@@ -27,7 +27,7 @@ def failed(subject, **options):
 
 def test_every_check_and_every_planted_fault_has_a_control():
     assert {control.check for control in controls()} == {check.name for check in CHECKS}
-    planted = {(file.stem, name) for file in FAULTS.glob("*.py") for name in _subjects_of(file)}
+    planted = {(file.stem, name) for file in FAULTS.glob("*.py") for name in subjects_of(file)}
     assert planted == {(control.topic, control.name) for control in controls()}
 
 
