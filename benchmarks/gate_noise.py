@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from samebits import paths
@@ -40,18 +41,16 @@ def main(runs: int) -> None:
             os.environ["SLOWED"] = slowed
             return measure(file.name, "cpu", 600, lambda: None)
 
-        accepted = [run() for _ in range(7)]
-        entries = {
-            name: gate.entry_from([one.checks[name].facts["timing"] for one in accepted]) for name in accepted[0].checks
-        }
+        entries = gate.entries_of(gate.pooled([run() for _ in range(7)]))
         baseline, tallies = gate.Baseline(model="", libraries={}, entries=entries), (Counter(), Counter())
         names = [name.partition("-")[0] for name in entries]
         for number in range(runs):
             for tally, slowed in zip(tallies, ("", names[number % len(names)]), strict=True):
-                result = run(slowed)
-                result.outcomes = gate.judged(result.outcomes, baseline)
+                result = gate.gated(partial(run, slowed), baseline)
                 tally[str(result.verdict)] += 1
-                changes = ["{lowest:.3f} to {highest:.3f};".format(**o.facts["timing"]) for o in result.outcomes]
+                changes = [
+                    "{lowest:.3f} to {highest:.3f} of {processes};".format(**o.facts["timing"]) for o in result.outcomes
+                ]
                 print(f"{slowed or 'unchanged':20} {result.verdict:10}", *changes, flush=True)
         print(f"{baseline.entries}\nunchanged: {dict(tallies[0])}\nslowed by 10%: {dict(tallies[1])}")
 

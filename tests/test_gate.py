@@ -10,7 +10,7 @@ from samebits import InputError, Result
 from samebits.card.identity import describe_machine
 from samebits.cli import bench
 from samebits.files.documents import serialize
-from samebits.report.gate import Baseline, Entry, baseline_path, entry_from, judged, read_baseline, timing_of
+from samebits.report.gate import Baseline, Entry, baseline_path, entries_of, gated, pooled, read_baseline, timing_of
 from samebits.verdict import Outcome, Status
 
 ENTRY = Entry(ratio=2.0, spread=0.005, seconds=2.0, yardstick_seconds=1.0)
@@ -18,7 +18,12 @@ BASELINE = Baseline(model="card", libraries={}, entries={"a": ENTRY})
 
 
 def timed(name="a", ratio=2.0, error=0.002, yardstick_seconds=1.0):
-    timing = {"ratio": ratio, "error": error, "yardstick_seconds": yardstick_seconds}
+    timing = {
+        "ratio": ratio,
+        "error": error,
+        "seconds": ratio * yardstick_seconds,
+        "yardstick_seconds": yardstick_seconds,
+    }
     return Outcome("gate", name, Status.PASS, facts={"timing": timing})
 
 
@@ -29,7 +34,7 @@ def timed(name="a", ratio=2.0, error=0.002, yardstick_seconds=1.0):
         ([timed(ratio=1.0)], "pass", ""),
         ([timed(ratio=2.2)], "fail", "regressed: its time is +10.0%"),
         ([timed(ratio=2.1)], "incomplete", "too noisy"),
-        ([timed(error=0.04)], "incomplete", "too noisy"),
+        ([timed(error=0.08)], "incomplete", "too noisy"),
         ([timed(ratio=2.2, yardstick_seconds=1.4)], "incomplete", "too noisy"),
         ([timed(ratio=4.0, yardstick_seconds=1.4)], "fail", "regressed"),
         ([], "incomplete", "was not measured"),
@@ -40,15 +45,38 @@ def timed(name="a", ratio=2.0, error=0.002, yardstick_seconds=1.0):
     ],
 )
 def test_verdicts(outcomes, verdict, words):
-    result = Result("bench", "", judged(outcomes, BASELINE))
+    result = gated(lambda: Result("bench", "", outcomes), BASELINE)
     assert (result.verdict, words in str(result)) == (verdict, True)
 
 
 def test_disturbed_samples_and_runs_do_not_move_the_figures():
     timing = timing_of([[(3.0, 1.0)] * 3 + [(9.0, 1.1)] * 7] * 10)
     assert (timing["ratio"], timing["error"]) == (3.0, 0.0)
-    runs = [{"ratio": ratio, "seconds": 1, "yardstick_seconds": 1} for ratio in (2, 2, 2, 2, 7)]
-    assert (entry_from(runs).ratio, entry_from(runs).spread) == (2, 0)
+    entry = entries_of(pooled([Result("bench", "", [timed(ratio=ratio)]) for ratio in (2, 2, 2, 2, 7)]))["a"]
+    assert (entry.ratio, entry.spread) == (2, 0)
+
+
+WRONG = Outcome("gate", "a", Status.FAIL, "the timed output is wrong")
+
+
+@pytest.mark.parametrize(
+    ("runs", "verdict"),
+    [
+        ([2.0], "pass"),
+        ([2.3, 2.0, 2.0], "pass"),
+        ([2.1, 2.0, 2.01], "pass"),
+        ([2.3, 2.0, 2.3], "fail"),
+        ([2.1, 2.1, 2.0, 2.2, 2.2, 2.2, 2.2], "fail"),
+        ([2.1, 2.1, 2.1, 2.1, 2.0, 2.0, 2.0], "incomplete"),
+        ([2.1, 1.7, 2.4, 1.8, 2.3, 2.0, 1.9], "incomplete"),
+        ([2.1, WRONG, 2.0], "fail"),
+        ([2.1, 2.0, None], "incomplete"),
+        ([WRONG], "fail"),
+    ],
+)
+def test_doubt_adds_processes_and_none_is_forgotten(runs, verdict):
+    left = [Result("bench", "", [timed(ratio=run) if isinstance(run, float) else run] if run else []) for run in runs]
+    assert (gated(lambda: left.pop(0), BASELINE).verdict, left) == (verdict, [])
 
 
 def test_another_models_baseline_is_refused(tmp_path):

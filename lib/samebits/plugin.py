@@ -133,5 +133,6 @@ def _status(phases: list[pytest.TestReport]) -> tuple[Status, str]:
                 return Status.FAIL, f"listed as a known failure, but it passed: {phase.wasxfail}"
             return Status.KNOWN_FAILURE if phase.when == "call" else Status.NOT_RUN, phase.wasxfail
         if phase.skipped:
-            return Status.NOT_RUN, phase.longrepr[2] if isinstance(phase.longrepr, tuple) else "skipped"
+            reason = phase.longrepr[2] if isinstance(phase.longrepr, tuple) else "skipped"
+            return Status.NOT_RUN, reason.removeprefix("Skipped: ")
     return (Status.PASS, "") if any(phase.when == "call" for phase in phases) else (Status.NOT_RUN, "never called")

@@ -6,6 +6,7 @@ import json
 import shlex
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -55,21 +56,20 @@ def bench(
         result.scope += f" on {model}" + ", measured as the new baseline" * accept
         result.facts = {"machine": machine, "source": source_digests()}
         baseline = None if accept else gate.read_baseline(path, model)
+        one_run = partial(measure, file, kind, timeout, watch.tick, writer)
         with watch.holding(on_gpu=kind != "cpu"):
-            runs = [
-                measure(file, kind, timeout, watch.tick, writer)
-                for _ in range(_RUNS_OF_A_BASELINE[kind] if accept else 1)
-            ]
-        worst = max(runs, key=lambda run: (bool(run.failures), not run))
-        result.gaps += worst.gaps
-        result.outcomes = worst.outcomes if accept else gate.judged(worst.outcomes, baseline)
+            if accept:
+                measured = gate.pooled([one_run() for _ in range(_RUNS_OF_A_BASELINE[kind])])
+            else:
+                measured = gate.gated(one_run, baseline)
+            result.outcomes, result.gaps = measured.outcomes, result.gaps + measured.gaps
         for outcome in result.failures:
             outcome.rerun = shlex.join(
                 ["samebits", "bench", *filter(None, [file]), "--device", kind, "--baselines", str(baselines)]
             )
         _show(result)
         if accept and result:
-            _store(path, model, machine["libraries"], runs)
+            _store(path, model, machine["libraries"], result)
             say(f"baseline: {path}")
         elif accept:
             result.gaps.append("no baseline was stored")
@@ -99,20 +99,19 @@ def measure(
         if writer and timings.exists() and timings.stat().st_size:
             writer.write_benchmarks(json.loads(timings.read_bytes()))
     for outcome in result.outcomes:
-        if REFUSED in outcome.message:
-            raise InputError(outcome.message.partition(REFUSED)[2])
+        if outcome.message.startswith(REFUSED):
+            raise InputError(outcome.message.removeprefix(REFUSED))
         outcome.name = outcome.name.removeprefix("time[").removesuffix("]")
     return result
 
 
-def _store(path: Path, model: str, libraries: dict[str, str], runs: list[Result]) -> None:
+def _store(path: Path, model: str, libraries: dict[str, str], result: Result) -> None:
     from samebits.files.atomic import write_atomically
     from samebits.files.documents import serialize
-    from samebits.report.gate import Baseline, entry_from
+    from samebits.report.gate import Baseline, entries_of
 
-    entries = {name: entry_from([run.checks[name].facts["timing"] for run in runs]) for name in runs[0].checks}
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, serialize(Baseline(model=model, libraries=libraries, entries=entries)))
+    write_atomically(path, serialize(Baseline(model=model, libraries=libraries, entries=entries_of(result))))
 
 
 def _show(result: Result) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 from samebits.errors import InputError
 from samebits.files.documents import Rule, parse, read_document
-from samebits.verdict import Outcome, Status
+from samebits.verdict import Outcome, Result, Status
 
 MARGIN = 0.05
 GROUP = "gate"
@@ -20,6 +20,7 @@ _STANDARD_ERRORS = 2
 _NEVER_SURER_THAN = 0.005
 _PARTS = 5
 _USUAL_DRIFT = 0.05
+_RUNS_BEFORE_EACH_JUDGING = (1, 3, 7)
 
 Positive = Annotated[float, Rule("positive", lambda number: number > 0)]
 
@@ -69,11 +70,43 @@ def timing_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> dict[str, floa
     return {"seconds": ours, "yardstick_seconds": yardstick, "ratio": ours / yardstick, "error": error}
 
 
-def entry_from(runs: Sequence[dict[str, float]]) -> Entry:
-    """Medians throughout, so that one disturbed run does not spoil the baseline."""
-    medians = {key: statistics.median(run[key] for run in runs) for key in ("ratio", "seconds", "yardstick_seconds")}
-    deviations = [abs(math.log(run["ratio"] / medians["ratio"])) for run in runs]
-    return Entry(**medians, spread=1.48 * statistics.median(deviations))  # as a normal law's standard deviation
+def pooled(runs: Sequence[Result]) -> Result:
+    """All that several processes measured. Nothing is dropped: what went wrong in one of them stands."""
+    result = Result("bench", runs[0].scope, gaps=list(dict.fromkeys(gap for run in runs for gap in run.gaps)))
+    for name in dict.fromkeys(name for run in runs for name in run.checks):
+        absent = Outcome(GROUP, name, Status.NOT_RUN, "one of the processes did not measure it")
+        outcomes = [run.checks.get(name, absent) for run in runs]
+        worst = max(outcomes, key=lambda one: (one.status is Status.FAIL, one.status is not Status.PASS))
+        timings = [outcome.facts["timing"] for outcome in outcomes if "timing" in outcome.facts]
+        facts = {"timing": _medians(timings)} if len(timings) == len(runs) else {}
+        result.outcomes.append(replace(worst, facts=facts))
+    return result
+
+
+def _medians(timings: Sequence[dict[str, float]]) -> dict[str, float]:
+    """So that one disturbed process does not decide. The spread is scaled as a normal law's standard deviation."""
+    medians = {key: statistics.median(timing[key] for timing in timings) for key in timings[0]}
+    deviations = [abs(math.log(timing["ratio"] / medians["ratio"])) for timing in timings]
+    return medians | {"spread": 1.48 * statistics.median(deviations), "processes": len(timings)}
+
+
+def entries_of(result: Result) -> dict[str, Entry]:
+    """From a pooled result that passed."""
+    keys = ("ratio", "spread", "seconds", "yardstick_seconds")
+    return {one.name: Entry(**{key: one.facts["timing"][key] for key in keys}) for one in result.outcomes}
+
+
+def gated(measure: Callable[[], Result], baseline: Baseline | None) -> Result:
+    """Adds processes while a time is in doubt, and judges all of them together. One alone never shows a regression."""
+    runs: list[Result] = []
+    for count in _RUNS_BEFORE_EACH_JUDGING:
+        runs += [measure() for _ in range(count - len(runs))]
+        result = pooled(runs)
+        result.outcomes = judged(result.outcomes, baseline)
+        statuses = {outcome.status for outcome in result.outcomes if "change" in outcome.facts.get("timing", {})}
+        if statuses <= {Status.PASS} or (count > 1 and Status.FAIL in statuses):
+            break
+    return result
 
 
 def judged(outcomes: list[Outcome], baseline: Baseline | None) -> list[Outcome]:
@@ -96,7 +129,9 @@ def _judge(outcome: Outcome, entry: Entry | None) -> None:
     change = timing["ratio"] / entry.ratio
     # A yardstick far from its own baseline means a busy or throttled machine, on which ratios move too.
     drift = max(0, abs(math.log(timing["yardstick_seconds"] / entry.yardstick_seconds)) - _USUAL_DRIFT)
-    doubt = math.exp(_STANDARD_ERRORS * max(math.hypot(timing["error"], entry.spread), _NEVER_SURER_THAN) + drift / 2)
+    scatter = max(math.hypot(timing["error"], entry.spread), timing["spread"])
+    error = scatter / math.sqrt((timing["processes"] + 1) / 2)  # a median counts for about half as many as a mean
+    doubt = math.exp(_STANDARD_ERRORS * max(error, _NEVER_SURER_THAN) + drift / 2)
     timing |= {"change": change, "lowest": change / doubt, "highest": change * doubt}
     figures = f"{change - 1:+.1%} beside its baseline ({change / doubt - 1:+.1%} to {change * doubt - 1:+.1%})"
     if change / doubt > 1 + MARGIN:
