@@ -51,6 +51,22 @@ def test_how_a_suite_can_end(tmp_path, body, verdict, words):
     assert (result.verdict, words in str(result)) == (verdict, True), result
 
 
+@pytest.mark.parametrize(
+    ("body", "verdict", "outside"),
+    [
+        ("def test_a(): pytest.skip('outside the scope: a kernel')\ndef test_b(): assert 1", "pass", {"a kernel"}),
+        ("def test_a(): pytest.skip('outside the scope: a kernel')", "incomplete", {"a kernel"}),
+        ("def test_a(): pytest.skip('no disk; outside the scope: x')\ndef test_b(): assert 1", "incomplete", set()),
+        ("def test_a(): pytest.fail('outside the scope: x', False)\ndef test_b(): assert 1", "fail", set()),
+    ],
+)
+def test_only_a_skip_that_says_so_first_is_outside_the_scope(tmp_path, body, verdict, outside):
+    (tmp_path / "test_topic.py").write_text(HEADER + body)
+    run = SuiteRun(Result("card", "cpu"), tmp_path, 120, suites=tmp_path)
+    run.run(Lane(["-m", "cpu"], on_gpu=False))
+    assert (run.result.verdict, run.outside_scope) == (verdict, outside)
+
+
 def test_a_hang_fails_and_names_its_place(tmp_path):
     result = run_suite(tmp_path, HEADER + "def test_stuck(): time.sleep(600)", patience=5)
     (failure,) = result.failures

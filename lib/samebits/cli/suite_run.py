@@ -89,8 +89,8 @@ class SuiteRun:
                 lane.running = event["node_id"]
             case "outcome":
                 outcome = Outcome(**event["outcome"])
-                if outcome.status is Status.NOT_RUN and OUTSIDE_SCOPE in outcome.message:
-                    self.outside_scope.add(outcome.message.partition(OUTSIDE_SCOPE)[2])
+                if outcome.status is Status.NOT_RUN and outcome.message.startswith(OUTSIDE_SCOPE):
+                    self.outside_scope.add(outcome.message.removeprefix(OUTSIDE_SCOPE))
                 # Every lane collects every file, so each would report one that does not import.
                 elif not any(event["node_id"] in other.reported for other in self.lanes):
                     self.result.outcomes.append(outcome)
