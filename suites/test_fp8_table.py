@@ -110,6 +110,21 @@ def test_replay_follows_new_tokens_and_ignores_padding(layer_and_answer, compile
 
 
 @pytest.mark.gpu
+def test_a_lookup_on_another_stream_leaves_a_queued_upload_alone(tmp_path):
+    sample = SampleTable(rows=4096, width=REAL_WIDTH, shards=3)
+    table, streams = opened(sample, tmp_path), [torch.cuda.Stream(), torch.cuda.Stream()]
+    batches = [Seeded("ids", turn).integers(0, sample.rows - 1, (1 << 17,)) for turn in range(6)]
+    on_card, results = [ids.cuda() for ids in batches], []
+    torch.cuda.synchronize()
+    for turn, ids in enumerate(on_card):
+        with torch.cuda.stream(streams[turn // 2 % 2]):
+            results.append(table(ids))
+    torch.cuda.synchronize()
+    for ids, rows in zip(batches, results, strict=True):
+        assert_same_bits(rows.view(torch.uint8), sample.stored_bytes(torch.arange(sample.rows))[ids])
+
+
+@pytest.mark.gpu
 def test_the_host_never_works_while_the_stream_captures(layer_and_answer):
     layer, batch = layer_and_answer[0], sample_requests(CONFIG, 4, "cuda")
     layer(*batch)

@@ -102,10 +102,13 @@ for order in (2, 3, 5):
     tokens[11] = config.vocab_size
     expected = reference_ids(config, tokens, starts, context)
     assert_same_bits(hash_kernel.ngram_ids(config, tokens, starts, context), expected)
+    placement, offsets = torch.tensor([config.rows, config.rows, 10, 7777, 100]), torch.empty_like(expected)
+    hash_kernel.hash_into(config, tokens, starts, context, placement, offsets)
+    assert_same_bits(offsets, torch.where(expected < 0, 7777, 100 + 10 * expected))
     assert (hash_kernel.ngram_ids(config, tokens[12:], torch.tensor([0, 9, 8, 58]), context) == -1).any()
 
 offsets = torch.empty(4, dtype=torch.int64)
-transfer_kernels.locate(torch.tensor([2, 3, 5, -1]), torch.tensor([100, 1000]), offsets, (5, 3, 10), 7777)
+transfer_kernels.locate(torch.tensor([2, 3, 5, -1]), torch.tensor([5, 3, 10, 7777, 100, 1000]), offsets)
 assert offsets.tolist() == [120, 1030, 7777, 7777]
 """
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +14,8 @@ from torch import nn
 
 from samebits.errors import InputError
 from samebits.table.config import NGramConfig
-from samebits.table.fp8 import Fp8Table, IdOutOfRange
-from samebits.table.hashing import explain_bad_values, unchecked_ids
+from samebits.table.fp8 import Fp8Table, IdOutOfRange, Locate
+from samebits.table.hashing import explain_bad_values, require_batch, unchecked_ids
 
 EagerBreak = Callable[[Callable[..., None]], Callable[..., Any]]
 
@@ -56,19 +57,24 @@ class NGramEmbedding(nn.Module):
 
     def rows(self, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
         """Hash and lookup alone: the stored rows, [tokens, heads, width]."""
-        ids = unchecked_ids(self.config, tokens, starts, context)
-        if ids.is_cuda and ids.numel():
-            if torch.cuda.is_current_stream_capturing():
-                return self._captured_lookup(ids)
-            self._reserve(ids.numel(), ids.device)
+        require_batch(self.config, tokens, starts, context)
         try:
-            return self.table(ids)
+            if not tokens.is_cuda or not tokens.numel():
+                return self.table(unchecked_ids(self.config, tokens, starts, context))
+            from samebits.table.hash_kernel import hash_into
+
+            locate, card = partial(hash_into, self.config, tokens, starts, context), tokens.device
+            shape = (tokens.shape[0], self.config.heads)
+            if torch.cuda.is_current_stream_capturing():
+                return self._captured_lookup(locate, shape, card)
+            self._reserve(math.prod(shape), card)
+            return self.table.rows_on_card(locate, shape, card)
         except IdOutOfRange:
             raise InputError(explain_bad_values(self.config, tokens, starts, context)) from None
 
     def _reserve(self, count: int, device: torch.device) -> None:
         """Pinned memory cannot be allocated during capture, so the eager call that warms up does it."""
-        if self._staging is None or len(self._staging[0]) < count:
+        if self._staging is None or self._staging[0].numel() < count:
             from samebits.table.transfer_kernels import upload
 
             room = 1 << (count - 1).bit_length()
@@ -77,30 +83,32 @@ class NGramEmbedding(nn.Module):
             self._staging = offsets, rows
             upload(rows[:count], device)  # loads the kernel
 
-    def _captured_lookup(self, ids: torch.Tensor) -> torch.Tensor:
+    def _captured_lookup(self, locate: Locate, shape: tuple[int, int], card: torch.device) -> torch.Tensor:
         """Both transfers are in the graph, which leaves the break nothing to do but wait and gather."""
         from samebits.table.transfer_kernels import upload
 
-        if self._staging is None or len(self._staging[0]) < ids.numel():
-            raise RuntimeError(f"call the layer eagerly with {len(ids)} tokens or more before capturing it")
-        offsets, rows = (buffer[: ids.numel()] for buffer in self._staging)
-        self.table.locate_on_card(ids, offsets)
-        step = _HostStep(self.table, offsets, rows, ids.device)
+        if self._staging is None or len(self._staging[0]) < math.prod(shape):
+            raise RuntimeError(f"call the layer eagerly with {shape[0]} tokens or more before capturing it")
+        offsets, rows = (buffer[: math.prod(shape)] for buffer in self._staging)
+        locate(self.table.placement(card), offsets)
+        step = _HostStep(self.table, offsets, rows, card)
         self._in_a_break(step)
         step.captured = True
-        return upload(rows, ids.device).view(self.table.dtype).view(*ids.shape, self.table.width)
+        return upload(rows, card).view(self.table.dtype).view(*shape, self.table.width)
 
 
 class _HostStep:
     """One captured call's break. The graph holds it, and it holds the buffers that the graph uses."""
 
     def __init__(self, table: Fp8Table, offsets: torch.Tensor, rows: torch.Tensor, card: torch.device) -> None:
-        self._gather = partial(table.gather, offsets.numpy(), rows.numpy(), card)
+        self._gather = partial(table.gather, offsets.numpy(), rows.numpy())
+        self._card = card.index
         self.captured = False
 
     def run(self) -> None:
         if self.captured:
-            self._gather()  # its wait also shows that the last replay has finished reading the rows
+            # Its wait also shows that the last replay has finished reading the rows.
+            self._gather(torch.accelerator.current_stream(self._card))
         elif torch.cuda.is_current_stream_capturing():
             raise RuntimeError("the lookup needs an eager break: capture it with the engine that `eager_break` is from")
         # Otherwise this is the capture's own pass. The segment before has not run, so there are no offsets yet.

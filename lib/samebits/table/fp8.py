@@ -5,7 +5,10 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +22,24 @@ OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _FILES_ALWAYS_CHECKED = 16
 _ROWS_WORTH_THREADS = 256
 _NOWHERE = 1 << 62  # the offset of an id that is out of range; the gather refuses it
+
+Locate = Callable[[torch.Tensor, torch.Tensor], None]  # launches a kernel: a table's placement -> pinned offsets
+
+
+class Staging(NamedTuple):
+    """Pinned buffers for one lookup, with every view made beforehand: a view costs as much as the gather."""
+
+    offsets: torch.Tensor
+    rows: torch.Tensor
+    arrays: tuple[np.ndarray, np.ndarray]
+    stream: torch.Stream
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], width: int, dtype: torch.dtype, card: torch.device) -> Staging:
+        offsets = torch.empty(math.prod(shape), dtype=torch.int64, device="cpu", pin_memory=True)
+        rows = torch.empty((*shape, width), dtype=dtype, device="cpu", pin_memory=True)
+        arrays = offsets.numpy(), rows.view(torch.uint8).numpy().reshape(len(offsets), -1)
+        return cls(offsets, rows, arrays, torch.accelerator.current_stream(card.index))
 
 
 class Fp8Table:
@@ -56,7 +77,8 @@ class Fp8Table:
         self._row_type = np.dtype((np.void, self.row_bytes))
         self._numpy_view = np.ndarray((starts,), self._row_type, memoryview(memory), strides=(1,))
         self._shift_of_shard = addresses - base - np.arange(len(shards)) * shards[0].nbytes
-        self._shifts_on_cards: dict[torch.device, torch.Tensor] = {}
+        self._placements: dict[torch.device, torch.Tensor] = {}
+        self._spare: dict[object, Staging] = {}
 
         used = {*self._scale_files, *(files[shard.path] for shard in layout.shards)}
         self._files = sorted(used, key=lambda file: file.bytes.ctypes.data)
@@ -66,44 +88,52 @@ class Fp8Table:
         """ids of any shape -> [*ids.shape, width] in the table's dtype."""
         if not isinstance(ids, torch.Tensor) or ids.dtype not in (torch.int64, torch.int32):
             raise InputError(f"ids must be an int64 or int32 tensor, not {getattr(ids, 'dtype', type(ids).__name__)}")
-        on_card = ids.is_cuda and ids.numel() > 0
-        if on_card and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a lookup needs the host, so it cannot be captured: use NGramEmbedding, or a break")
-        rows = torch.empty((ids.numel(), self.row_bytes), dtype=torch.uint8, device="cpu", pin_memory=on_card)
         try:
-            if on_card:
-                offsets = torch.empty(ids.numel(), dtype=torch.int64, device="cpu", pin_memory=True)
-                self.locate_on_card(ids, offsets)
-                self.gather(offsets.numpy(), rows.numpy(), ids.device)
-            else:
-                self.gather(self._locate(ids.cpu().long().numpy().reshape(-1)), rows.numpy())
+            if ids.is_cuda and ids.numel():
+                from samebits.table.transfer_kernels import locate
+
+                return self.rows_on_card(partial(locate, ids), ids.shape, ids.device)
+            rows = torch.empty((ids.numel(), self.row_bytes), dtype=torch.uint8, device="cpu")
+            self.gather(self._locate(ids.cpu().long().numpy().reshape(-1)), rows.numpy())
         except IdOutOfRange:
             wrong = int(ids[(ids < 0) | (ids.long() >= self.rows)][0])
             raise IdOutOfRange(f"id {wrong} is out of range: the table has {self.rows:,} rows") from None
-        return rows.to(ids.device, non_blocking=True).view(self.dtype).view(*ids.shape, self.width)
+        return rows.to(ids.device).view(self.dtype).view(*ids.shape, self.width)
+
+    def rows_on_card(self, locate: Locate, shape: tuple[int, ...], card: torch.device) -> torch.Tensor:
+        """An eager lookup of ids of this shape, which only the card knows."""
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a lookup needs the host, so it cannot be captured: use NGramEmbedding, or a break")
+        # The last call's buffers serve again on its stream alone, where the gather's wait shows their upload done.
+        key = (shape, card, torch._C._cuda_getCurrentRawStream(card.index))
+        staging = self._spare.pop(key, None) or Staging.of(shape, self.width, self.dtype, card)
+        locate(self.placement(card), staging.offsets)
+        self.gather(*staging.arrays, staging.stream)
+        rows = staging.rows.to(card, non_blocking=True)
+        self._spare = {key: staging}
+        return rows
 
     def _locate(self, ids: np.ndarray) -> np.ndarray:
         offsets = ids * self.row_bytes + self._shift_of_shard.take(ids // self._rows_per_shard, mode="clip")
         offsets[ids.view(np.uint64) >= self.rows] = _NOWHERE  # a negative id reads as a huge one
         return offsets
 
-    def locate_on_card(self, ids: torch.Tensor, offsets: torch.Tensor) -> None:
-        """The first half of a lookup, which a graph can hold: fills the pinned `offsets` for `gather`."""
-        from samebits.table.transfer_kernels import locate
+    def placement(self, card: torch.device) -> torch.Tensor:
+        """What a kernel needs to turn an id into the offset that `gather` takes."""
+        if (placement := self._placements.get(card)) is None:
+            numbers = [self.rows, self._rows_per_shard, self.row_bytes, _NOWHERE, *self._shift_of_shard.tolist()]
+            placement = self._placements.setdefault(card, torch.tensor(numbers, device=card))
+        return placement
 
-        if (shifts := self._shifts_on_cards.get(ids.device)) is None:
-            shifts = self._shifts_on_cards.setdefault(ids.device, torch.from_numpy(self._shift_of_shard).to(ids.device))
-        locate(ids, shifts, offsets, (self.rows, self._rows_per_shard, self.row_bytes), _NOWHERE)
-
-    def gather(self, offsets: np.ndarray, out: np.ndarray, card: torch.device | None = None) -> None:
-        """The host's half: offsets [n] -> uint8 out [n, row_bytes]. If a `card` writes the offsets, it waits for it."""
+    def gather(self, offsets: np.ndarray, out: np.ndarray, stream: torch.Stream | None = None) -> None:
+        """The host's half: offsets [n] -> uint8 out [n, row_bytes]. It waits for a `stream` that writes the offsets."""
         check_all = len(self._files) <= max(_FILES_ALWAYS_CHECKED, len(offsets))
         try:
             for file in self._files if check_all else self._scale_files:  # while the card is still at work
                 file.require_unchanged()
         finally:
-            if card is not None:
-                torch.accelerator.current_stream(card.index).synchronize()
+            if stream is not None:
+                stream.synchronize()
         if not check_all:
             for number in set(self._file_offsets.searchsorted(offsets, side="right").tolist()):
                 self._files[number - 1].require_unchanged()

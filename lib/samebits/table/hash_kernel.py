@@ -10,14 +10,17 @@ import triton.language as tl
 
 from samebits.launching import Launcher
 from samebits.table.config import NGramConfig
+from samebits.table.transfer_kernels import offset_of
 
 _IDS_PER_PROGRAM = 256
 
 
-@triton.jit(do_not_specialize=["count", "requests"], do_not_specialize_on_alignment=["tokens", "starts", "context"])
+@triton.jit(
+    do_not_specialize=["count", "requests"], do_not_specialize_on_alignment=["tokens", "starts", "context", "out"]
+)
 def _hash(
-    tokens: tl.tensor, starts: tl.tensor, context: tl.tensor, constants: tl.tensor, ids: tl.tensor,
-    count: tl.tensor, requests: tl.tensor,
+    tokens: tl.tensor, starts: tl.tensor, context: tl.tensor, constants: tl.tensor, placement: tl.tensor,
+    out: tl.tensor, count: tl.tensor, requests: tl.tensor,
     ORDER: tl.constexpr, HEADS_PER_ORDER: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`constants` holds the vocabulary size, EOS, the multipliers, the head sizes and the head offsets."""
@@ -57,7 +60,9 @@ def _hash(
     size = tl.load(multipliers + ORDER + head, head < heads, other=1)
     row = tl.where(live[:, None], mixed % size, 0) + tl.load(multipliers + ORDER + heads + head, head < heads)
     row = tl.where((bad & live | malformed)[:, None], -1, row)
-    tl.store(ids + place[:, None] * heads + head, row, (place < count)[:, None] & (head < heads))
+    if placement is not None:
+        row = offset_of(row, placement)
+    tl.store(out + place[:, None] * heads + head, row, (place < count)[:, None] & (head < heads))
 
 
 _launch = Launcher(_hash)
@@ -70,13 +75,22 @@ def _constants(config: NGramConfig, device: torch.device) -> torch.Tensor:
 
 
 def ngram_ids(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
-    count, columns = tokens.shape[0], 1 << (config.heads - 1).bit_length()
-    ids = tokens.new_empty((count, config.heads), dtype=torch.int64)
-    per_program = max(2, _IDS_PER_PROGRAM // columns)
-    key = (tokens.dtype, starts.dtype, context.dtype, config.ngram_size, config.heads_per_ngram, count >> 31)
-    _launch(
-        key, tokens.get_device(), (-(-count // per_program), 1, 1),
-        tokens.contiguous(), starts.contiguous(), context.contiguous(), _constants(config, tokens.device), ids,
-        count, context.shape[0], config.ngram_size, config.heads_per_ngram, per_program, columns,
-    )  # fmt: skip
+    ids = tokens.new_empty((tokens.shape[0], config.heads), dtype=torch.int64)
+    hash_into(config, tokens, starts, context, None, ids)
     return ids
+
+
+def hash_into(
+    config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor,
+    placement: torch.Tensor | None, out: torch.Tensor,
+) -> None:  # fmt: skip
+    """Writes the ids or, given a table's `placement`, their byte offsets: that saves a lookup its own launch."""
+    count, columns = tokens.shape[0], 1 << (config.heads - 1).bit_length()
+    per_program = max(2, _IDS_PER_PROGRAM // columns)
+    shape = (config.ngram_size, config.heads_per_ngram, per_program, columns)
+    _launch(
+        (tokens.dtype, starts.dtype, context.dtype, shape, placement is None, count >> 31),
+        tokens.get_device(), (-(-count // per_program), 1, 1),
+        tokens.contiguous(), starts.contiguous(), context.contiguous(), _constants(config, tokens.device), placement,
+        out, count, context.shape[0], *shape,
+    )  # fmt: skip

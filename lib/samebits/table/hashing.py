@@ -13,6 +13,7 @@ def ngram_ids(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, c
 
     Values cannot be checked while a graph is captured or compiled; there, bad ones give id -1, which tables refuse.
     """
+    require_batch(config, tokens, starts, context)
     ids = unchecked_ids(config, tokens, starts, context)
     if torch.compiler.is_compiling() or (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
         return ids
@@ -21,10 +22,8 @@ def ngram_ids(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, c
     return ids
 
 
-def unchecked_ids(
-    config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor
-) -> torch.Tensor:
-    """Never waits for the card. Tokens from starts[-1] on are padding, and read each head's first row."""
+def require_batch(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> None:
+    """All that can be checked without reading a value."""
     for name, tensor, dimensions in (("tokens", tokens, 1), ("starts", starts, 1), ("context", context, 2)):
         if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.int64, torch.int32):
             raise InputError(f"{name} must be an int64 or int32 tensor")
@@ -37,10 +36,16 @@ def unchecked_ids(
             f"{starts.shape[0]} boundaries need a context of [{starts.shape[0] - 1}, {config.ngram_size - 1}], "
             f"not {list(context.shape)}"
         )
+    if tokens.shape[0] and not context.shape[0]:
+        raise InputError("there are tokens, but no request")
+
+
+def unchecked_ids(
+    config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor
+) -> torch.Tensor:
+    """Never waits for the card. Tokens from starts[-1] on are padding, and read each head's first row."""
     if not tokens.shape[0]:
         return tokens.new_empty((0, config.heads), dtype=torch.int64)
-    if not context.shape[0]:
-        raise InputError("there are tokens, but no request")
     if tokens.is_cuda and not torch.compiler.is_compiling():
         from samebits.table import hash_kernel
 

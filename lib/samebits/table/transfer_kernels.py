@@ -12,34 +12,31 @@ _IDS_PER_PROGRAM = 256
 _BYTES_PER_PROGRAM = 2048
 
 
-@triton.jit(
-    do_not_specialize=["count", "rows", "rows_per_shard", "row_bytes"],
-    do_not_specialize_on_alignment=["ids", "offsets"],
-)
-def _locate(
-    ids: tl.tensor, shifts: tl.tensor, offsets: tl.tensor, count: tl.tensor,
-    rows: tl.tensor, rows_per_shard: tl.tensor, row_bytes: tl.tensor, NOWHERE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+@triton.jit
+def offset_of(row: tl.tensor, placement: tl.tensor) -> tl.tensor:
+    """`placement` holds the rows, the rows per shard, the bytes per row, an unknown row's offset, and the shifts."""
+    known = (row >= 0) & (row < tl.load(placement))
+    offset = row * tl.load(placement + 2) + tl.load(placement + 4 + row // tl.load(placement + 1), known)
+    return tl.where(known, offset, tl.load(placement + 3))
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids", "offsets"])
+def _locate(ids: tl.tensor, placement: tl.tensor, offsets: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(ids + place, place < count, other=0).to(tl.int64)
-    known = (row >= 0) & (row < rows)
-    offset = row * row_bytes + tl.load(shifts + row // rows_per_shard, known)
-    tl.store(offsets + place, tl.where(known, offset, NOWHERE), place < count)
+    tl.store(offsets + place, offset_of(row, placement), place < count)
 
 
 _launch = Launcher(_locate)
 
 
-def locate(
-    ids: torch.Tensor, shifts: torch.Tensor, offsets: torch.Tensor, geometry: tuple[int, int, int], nowhere: int
-) -> None:
-    """Writes each id's byte offset, or `nowhere` if it is out of range, so that the host has only to gather.
-
-    `geometry` is the rows, the rows per shard and the bytes per row.
-    """
-    key, count = (ids.dtype, geometry, nowhere, ids.numel() >> 31), ids.numel()
+def locate(ids: torch.Tensor, placement: torch.Tensor, offsets: torch.Tensor) -> None:
+    """Writes each id's byte offset, so that the host has only to gather."""
+    count = ids.numel()
     grid = (-(-count // _IDS_PER_PROGRAM), 1, 1)
-    _launch(key, ids.get_device(), grid, ids.contiguous(), shifts, offsets, count, *geometry, nowhere, _IDS_PER_PROGRAM)
+    _launch(
+        (ids.dtype, count >> 31), ids.get_device(), grid, ids.contiguous(), placement, offsets, count, _IDS_PER_PROGRAM
+    )
 
 
 @triton.jit
