@@ -79,6 +79,20 @@ def test_a_busy_card_is_named(tmp_path, library):
     assert f"{name}-gpu0: it is busy" in run.output
 
 
+def test_a_node_whose_card_ray_does_not_see_is_named(tmp_path, library):
+    """The node looks at a bus that the test lays out."""
+    (slot := tmp_path / "root/sys/bus/pci/devices/0000:01:00.0").mkdir(parents=True)
+    (slot / "vendor").write_text("0x10de\n")
+    (slot / "class").write_text("0x030200\n")
+    with (tmp_path / "lib/samebits/card/bus.py").open("a") as module:
+        module.write("import os\nhas_nvidia_device.__defaults__ = (Path(os.environ.get('BUS_ROOT', '/absent')),)\n")
+    with cluster_of(library, {}, {"BUS_ROOT": str(tmp_path / "root")}) as (_, address, names):
+        run = samebits(tmp_path, "fleet", "--address", address, "--no-vllm", **library)
+    run.assert_verdict("incomplete")
+    (gap,) = run.receipt["gaps"]
+    assert gap.startswith(f"{names[1]}: it has an NVIDIA device, but Ray offers no GPU")
+
+
 def test_with_no_address_it_starts_a_ray_of_its_own(tmp_path, library):
     run = samebits(tmp_path, "fleet", "--device", "cpu", "--no-vllm", PYTHONPATH=library["PYTHONPATH"])
     run.assert_verdict("pass")

@@ -7,7 +7,7 @@ import pytest
 
 from commands import samebits
 from samebits import InputError
-from samebits.card.devices import _has_nvidia_device
+from samebits.card.bus import has_nvidia_device
 from samebits.card.guard import Guard
 from samebits.card.lock import NotSolo, hold_lock
 from samebits.card.occupancy import Occupancy
@@ -105,9 +105,9 @@ def test_a_card_with_no_driver_is_seen_on_the_bus(tmp_path):
     (slot := tmp_path / "sys/bus/pci/devices/0000:01:00.0").mkdir(parents=True)
     (slot / "vendor").write_text("0x10de\n")
     (slot / "class").write_text("0x060400\n")  # a bridge
-    assert not _has_nvidia_device(tmp_path)
+    assert not has_nvidia_device(tmp_path)
     (slot / "class").write_text("0x030200\n")
-    assert _has_nvidia_device(tmp_path)
+    assert has_nvidia_device(tmp_path)
 
 
 @pytest.mark.gpu

@@ -8,11 +8,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from samebits.card.bus import has_nvidia_device
 from samebits.errors import InputError
 from samebits.workers import POLL_SECONDS, Worker
 
@@ -66,20 +67,55 @@ class Seat:
     problem: str | None = None
 
 
-def seats(device: str | None) -> tuple[str, list[Seat]]:
-    """The device, which by default is the GPU if the cluster has one, and a seat for each."""
+def _nodes() -> list[tuple[Seat, int]]:
+    """Each living node, and how many cards it offers."""
     import ray
 
-    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"])
-    cards = [int(node["Resources"].get("GPU", 0)) for node in nodes]
-    device = device or ("cuda" if any(cards) else "cpu")
+    return [
+        (
+            Seat(f"node-{node['NodeID'][:8]}", node["NodeManagerHostname"], node["NodeID"]),
+            int(node["Resources"].get("GPU", 0)),
+        )
+        for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
+        if node["Alive"]
+    ]
+
+
+def _pinned_to(seat: Seat, remote: Any) -> Any:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node, soft=False)).remote()
+
+
+def hiding_cards(wait: float) -> list[Seat]:
+    """Ray offers no GPU on a node whose driver is broken, and the fleet must not pass that node over."""
+    import ray
+
+    ask = ray.remote(num_cpus=0, max_retries=0)(has_nvidia_device)
+    asked = [(node, _pinned_to(node, ask)) for node, cards in _nodes() if not cards]
+    deadline, advice = time.monotonic() + wait, "with --device, the fleet does not ask"
+    for node, answer in asked:
+        try:
+            if ray.get(answer, timeout=max(0, deadline - time.monotonic())):
+                node.problem = f"it has an NVIDIA device, but Ray offers no GPU there: check its driver ({advice})"
+        except ray.exceptions.RayError as error:
+            node.problem = f"it did not say whether it has a card: {_cause(error)} ({advice})"
+    return [node for node, _ in asked if node.problem]
+
+
+def _cause(error: Exception) -> str:
+    lines = str(error).strip().splitlines()
+    return next((line for line in lines if "No module named" in line), lines[0])
+
+
+def seats(device: str | None) -> tuple[str, list[Seat]]:
+    """The device, which by default is the GPU if the cluster has one, and a seat for each."""
+    nodes = _nodes()
+    device = device or ("cuda" if any(count for _, count in nodes) else "cpu")
     found = []
-    for node, count in zip(nodes, cards, strict=True):
+    for node, count in nodes:
         endings = [""] if device == "cpu" else [f"-gpu{number}" for number in range(count)]
-        found += [
-            Seat(f"node-{node['NodeID'][:8]}{ending}", node["NodeManagerHostname"], node["NodeID"])
-            for ending in endings
-        ]
+        found += [replace(node, name=node.name + ending) for ending in endings]
     return device, found
 
 
@@ -105,13 +141,9 @@ def run_everywhere(
 ) -> None:
     """Fills in each seat as its run ends."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    actor: Any = ray.remote(num_cpus=0, num_gpus=int(device != "cpu"), max_restarts=0)(_Runner)
-    runners = [
-        actor.options(scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node, soft=False)).remote()
-        for seat in found
-    ]
+    actor = ray.remote(num_cpus=0, num_gpus=int(device != "cpu"), max_restarts=0)(_Runner)
+    runners = [_pinned_to(seat, actor) for seat in found]
     waiting = {runner.ready.remote(): (seat, runner, False) for seat, runner in zip(found, runners, strict=True)}
     started = time.monotonic()
     while waiting:
@@ -120,10 +152,7 @@ def run_everywhere(
             try:
                 reply = ray.get(done)
             except ray.exceptions.RayError as error:
-                lines = str(error).strip().splitlines()
-                seat.problem = (
-                    f"its worker died: {next((line for line in lines if 'No module named' in line), lines[0])}"
-                )
+                seat.problem = f"its worker died: {_cause(error)}"
                 continue
             if was_running:
                 seat.receipt, seat.problem = reply["receipt"], reply["ending"]

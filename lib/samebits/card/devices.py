@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
+from samebits.card.bus import has_nvidia_device
 from samebits.errors import InputError
-
-_NVIDIA_VENDOR = "0x10de"
-_DISPLAY_CLASS = "0x03"
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ def choose_device(asked: str | torch.device | None) -> DeviceChoice:
     if asked is None:
         if torch.cuda.is_available():
             return DeviceChoice("cuda")
-        if not _has_nvidia_device():
+        if not has_nvidia_device():
             return DeviceChoice("cpu")
         advice = "repair that, or ask for the CPU alone with --device cpu"
         return DeviceChoice("cpu", f"this machine has an NVIDIA device, but {_why_no_gpu()}: {advice}")
@@ -60,12 +57,3 @@ def _why_no_gpu() -> str:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA"
     return f"torch {torch.__version__} finds no card that it can use (check the driver and CUDA_VISIBLE_DEVICES)"
-
-
-def _has_nvidia_device(root: Path = Path("/")) -> bool:
-    # The bus shows a card whose driver is broken; /dev shows one where a sandbox hides the bus.
-    return any((root / "dev").glob("nvidia[0-9]*")) or any(
-        (slot / "vendor").read_text().strip() == _NVIDIA_VENDOR
-        and (slot / "class").read_text().startswith(_DISPLAY_CLASS)
-        for slot in (root / "sys/bus/pci/devices").glob("*")
-    )

@@ -50,8 +50,10 @@ def fleet(
                 f"{len(seats)} {'node' if kind == 'cpu' else 'card'}{'s' * (len(seats) != 1)} of a Ray cluster"
             )
             result.gaps += ["the cluster has no GPU"] * (not seats)
-            for seat in seats:
-                say(f"{seat.name} is on {seat.host}")  # only here: receipts name no host
+            hiding = cluster.hiding_cards(wait) if device is None else []
+            result.gaps += [f"{node.name}: {node.problem}" for node in hiding]
+            for name, host in {seat.name: seat.host for seat in seats + hiding}.items():
+                say(f"{name} is on {host}")  # only here: receipts name no host
             gathered: list[Seat] = []
 
             def on_progress() -> None:
