@@ -6,6 +6,7 @@ import torch
 from samebits import InputError, assert_same_bits, draft_distribution, draft_draw, merge_candidates, shard_candidates
 from samebits.bits.seeded import Seeded
 from samebits.contracts._draft_selector import awkward_logits
+from samebits.graphs.capture import CapturedStep
 from samebits.replay import reference
 from samebits.replay.reference import top_ranked
 
@@ -59,6 +60,22 @@ def test_a_draw_lies_in_the_positive_support(logits):
         ids, counts, 1, torch.arange(4096, device=ids.device)[:, None], torch.arange(ROWS, device=ids.device)
     )
     assert ((counts * (ids == drawn[..., None])).sum(dim=2) > 0).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("top_k", [1, 33, 1024])
+def test_the_draw_equals_the_cpus_also_in_a_replay(top_k):
+    ids, counts = draft_distribution(Seeded("flat").uniform((300, 2000), torch.bfloat16), top_k)
+    keys, on_card = Seeded("keys").words((2, 300), torch.int64), (ids.cuda(), counts.cuda())
+    for seed in (1, 2**31, 2**64 - 5):
+        assert_same_bits(draft_draw(*on_card, seed, *keys.cuda()), draft_draw(ids, counts, seed, *keys))
+    positions = keys[0].cuda()
+    step = CapturedStep(lambda: draft_draw(*on_card, 7, 3, positions))
+    positions += 1
+    on_card[1][5, 0] += 1
+    assert_same_bits(step.replay(), draft_draw(ids, counts, 7, 3, keys[0] + 1).index_fill(0, torch.tensor(5), -1))
+    with pytest.raises(InputError, match="add up"):
+        draft_draw(*on_card, 7, 3, positions)
 
 
 @pytest.mark.parametrize("bits", [0x7FC0, -0x40, 0x7F80, None], ids=["nan", "negative-nan", "infinity", "all-masked"])

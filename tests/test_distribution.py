@@ -118,7 +118,7 @@ import torch, toy_captures
 from samebits import assert_same_bits
 from samebits.bits.seeded import Seeded
 from samebits.contracts._draft_selector import awkward_logits
-from samebits.replay import kernels, reference, score_kernel, scores
+from samebits.replay import draw, draw_kernel, kernels, reference, score_kernel, scores
 from samebits.replay.drafters import select_from
 from samebits.replay.figures import TargetRows
 
@@ -126,6 +126,12 @@ for size, top_k in [(1, 1), (700, 3)]:
     logits = awkward_logits(Seeded(size), 18, size, top_k, torch.bfloat16)
     for actual, expected in zip(kernels.select(logits, top_k, 0.7), reference.select(logits, top_k, 0.7)):
         assert_same_bits(actual, expected)
+
+ids, counts, _ = reference.select(Seeded("flat").uniform((9, 40), torch.bfloat16), 33, 0.7)
+rounds, positions = Seeded("keys").words((2, 9), torch.int64)
+for seed in (1, 2**31, 2**64 - 5):
+    expected = draw.reference_draw(ids, counts, seed, rounds, positions)
+    assert_same_bits(draw_kernel.draw(ids, counts, seed, rounds, positions, draw.DRAFT_STREAM), expected)
 
 p = toy_captures.chain(50, "p", 6)
 target = TargetRows.of(toy_captures.sampled(p, 0, 12, top_ids=5)[1], "cpu")

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from samebits.bits.elements import is_whole_int32s
+from samebits.launching import Launcher
 
 _WORDS_PER_PROGRAM = 512
 _ELEMENTS_PER_PROGRAM = 1024
@@ -20,7 +21,7 @@ def _zero_and_scale(
     return zero, tl.load(scales + group, live).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["words", "scales", "zeros"])
 def _dequantize_words(
     words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, dense: tl.tensor, count: tl.tensor,
     WORDS_PER_GROUP: tl.constexpr, BLOCK: tl.constexpr,
@@ -33,6 +34,9 @@ def _dequantize_words(
     nibbles = (tl.load(words + word, live) >> (4 * place)) & 15
     zero, scale = _zero_and_scale(zeros, scales, word // WORDS_PER_GROUP, live)
     tl.store(dense + 8 * word + place, (nibbles - zero).to(tl.float32) * scale, live)
+
+
+_launch_in_words = Launcher(_dequantize_words)
 
 
 @triton.jit(do_not_specialize=["columns", "group_size"])
@@ -118,14 +122,15 @@ def dequantize(
     zeros = None if zeros is None else zeros.contiguous()
     group_size = min(group_size, columns)
     dense = scales.new_empty((rows, columns))
-    in_words = columns % group_size == 0 and group_size % 8 == 0 and is_whole_int32s(codes)
-    with torch.cuda.device_of(codes):
-        if in_words:
-            count = rows * columns // 8
-            _dequantize_words[(-(-count // _WORDS_PER_PROGRAM),)](
-                codes.view(-1).view(torch.int32), scales, zeros, dense, count, group_size // 8, _WORDS_PER_PROGRAM
-            )
-        else:
+    if columns % group_size == 0 and group_size % 8 == 0 and is_whole_int32s(codes):
+        count = rows * columns // 8
+        _launch_in_words(
+            (scales.dtype, zeros is None, group_size, count >> 31), codes.get_device(),
+            (-(-count // _WORDS_PER_PROGRAM), 1, 1),
+            codes.view(-1).view(torch.int32), scales, zeros, dense, count, group_size // 8, _WORDS_PER_PROGRAM,
+        )  # fmt: skip
+    else:
+        with torch.cuda.device_of(codes):
             _dequantize_any[(rows * -(-columns // _ELEMENTS_PER_PROGRAM),)](
                 codes, scales, zeros, dense, columns, group_size, _ELEMENTS_PER_PROGRAM
             )

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from samebits.launching import Launcher
 from samebits.replay import exponential, reference
 
 _BLOCK, _BLOCKS_PER_PROGRAM = 128, 32
@@ -127,6 +128,9 @@ def _value(ranks: tl.tensor) -> tl.tensor:
     return tl.where(ranks < 0, -magnitude, magnitude)
 
 
+_launch_maxima, _launch_select = Launcher(_block_maxima), Launcher(_select)
+
+
 def select(logits: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, ...]:
     """bfloat16 logits [R, V] -> ids and counts [R, top_k], and the argmax [R]."""
     words = (logits if logits.stride(1) == 1 else logits.contiguous()).view(torch.int16)
@@ -135,12 +139,14 @@ def select(logits: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.
     ids, counts, argmax = (words.new_empty(shape, dtype=torch.int64) for shape in ((rows, top_k), (rows, top_k), rows))
     (temperature_bits,) = struct.unpack("q", struct.pack("d", temperature))  # Triton would pass a float as float32
     kept = max(32, 1 << (top_k - 1).bit_length())
-    with torch.cuda.device_of(words):
-        _block_maxima[(rows * -(-blocks // _BLOCKS_PER_PROGRAM),)](
-            words, maxima, words.stride(0), size, _BLOCK, _BLOCKS_PER_PROGRAM
-        )
-        _select[(rows,)](
-            words, maxima, ids, counts, argmax, words.stride(0), size, top_k, temperature_bits,
-            _BLOCK, 1024 if blocks <= 1024 else 4096, kept, num_warps=kept // 16, enable_fp_fusion=False,
-        )  # fmt: skip
+    card, stride = words.get_device(), words.stride(0)
+    # Triton compiles in whether an address or an int divides by 16, whether an int is 1, and how wide it is.
+    key = (words.data_ptr() % 16, stride % 16, stride == 1, stride >> 31, size)
+    grid = (rows * -(-blocks // _BLOCKS_PER_PROGRAM), 1, 1)
+    _launch_maxima(key, card, grid, words, maxima, stride, size, _BLOCK, _BLOCKS_PER_PROGRAM)
+    _launch_select(
+        (key, kept, temperature_bits.bit_length()), card, (rows, 1, 1),
+        words, maxima, ids, counts, argmax, stride, size, top_k, temperature_bits,
+        _BLOCK, 1024 if blocks <= 1024 else 4096, kept, num_warps=kept // 16, enable_fp_fusion=False,
+    )  # fmt: skip
     return ids, counts, argmax

@@ -66,6 +66,8 @@ class Fp8Table:
         self._scale_in = {
             dtype: torch.tensor(self.scale, dtype=torch.float32).to(dtype).item() for dtype in OUTPUT_DTYPES
         }
+        every_code = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn)
+        self._value_of_code = {dtype: self._scaled(every_code, dtype) for dtype in OUTPUT_DTYPES}
 
         shards = [shard for shard in layout.shards if shard.nbytes]
         addresses = np.array([files[shard.path].bytes.ctypes.data + shard.offset for shard in shards])
@@ -151,6 +153,13 @@ class Fp8Table:
             raise InputError(
                 f"cannot dequantize {rows.dtype} to {dtype}: rows are {self.dtype}, results 16 bits or more"
             )
+        if rows.is_cpu and rows.itemsize == 1 and not torch.compiler.is_compiling():
+            # A CPU casts FP8 one element at a time, and looks the 256 results up several times as fast.
+            codes = rows.view(torch.uint8).reshape(-1).int()
+            return self._value_of_code[dtype].index_select(0, codes).view(rows.shape)
+        return self._scaled(rows, dtype)
+
+    def _scaled(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return rows.to(dtype) * self._scale_in[dtype]
 
     def __reduce__(self) -> str:
