@@ -43,7 +43,7 @@ def test_a_rotary_fault_in_one_layer_of_smollm2_is_traced():
     folder = find_folder(SMOL, with_tokenizer=True)
     script = script_for(open_model(folder), 24, None)
     reference = run_reference(folder, script, DEVICE, torch.bfloat16)
-    with running_engine(folder, DEVICE, skip_tokenizer_init=True) as llm, FAULTS["adjacent_rotary_pairs"](llm, 17):
+    with running_engine(SMOL, DEVICE, skip_tokenizer_init=True) as llm, FAULTS["adjacent_rotary_pairs"](llm, 17):
         outcomes = Comparisons(llm, script).with_reference(reference)
     assert [outcome.name for outcome in outcomes if outcome.status != "pass"] == ["layers.17"]
     assert first_parting(outcomes) == "layers.17.self_attn.attention"

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from samebits import vllm_setup
 from samebits.errors import InputError
-from samebits.files.model_files import read_settings
+from samebits.files.model_files import find_folder, read_settings
 
 EXTENSION = "samebits.engine.extension.WorkerExtension"
 GRAPH_TOKENS = "samebits_graph_tokens"  # in `additional_config`: the largest step that probes are captured for
@@ -45,6 +44,7 @@ def running_engine(
 
     In this process, requests that are added together are surely batched together, so runs have equal shapes.
     """
+    folder = find_folder(model, with_tokenizer=True)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(own_process))
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = str(int(bool(graph_sizes)))
     vllm = import_vllm(device)
@@ -52,7 +52,7 @@ def running_engine(
 
     ouro.register()
     # vLLM would start another interpreter, only to import the model's class and look at it.
-    for name in read_settings(Path(model, "config.json")).get("architectures") or []:
+    for name in read_settings(folder / "config.json").get("architectures") or []:
         if name in vllm.ModelRegistry.models:
             vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
     settings: dict[str, Any] = {
@@ -71,7 +71,7 @@ def running_engine(
             "additional_config": {GRAPH_TOKENS: max(graph_sizes)},
             "compilation_config": graphs | {"cudagraph_capture_sizes": sorted(graph_sizes)},
         }
-    llm = vllm.LLM(str(model), **settings | arguments)
+    llm = vllm.LLM(str(folder), **settings | arguments)
     try:
         yield llm
     finally:
