@@ -53,3 +53,9 @@ def test_an_output_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "out").write_text("mine")
     samebits(tmp_path, "compare", "a", "b").assert_refused("out is a file")
     assert (tmp_path / "out").read_text() == "mine"
+
+
+def test_a_baseline_that_cannot_be_stored_is_refused_before_anything_is_timed(tmp_path):
+    (tmp_path / "kept").write_text("mine")
+    samebits(tmp_path, "bench", "--accept", "--baselines", "kept").assert_refused("--baselines needs a folder")
+    assert not (tmp_path / "out/benchmark.json").exists()

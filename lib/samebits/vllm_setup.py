@@ -31,4 +31,4 @@ def why_unusable() -> str | None:
     if version is not None and version.split(".")[:2] == WORKING_RELEASE.split("."):
         return None
     found = "vLLM is not installed" if version is None else f"vLLM {version} is installed"
-    return f"{found}, and samebits works with vLLM {WORKING_RELEASE}.x"
+    return f"{found}, and samebits works with vLLM {WORKING_RELEASE}.x, which its `vllm` extra installs"

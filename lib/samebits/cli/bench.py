@@ -14,6 +14,7 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import progress_bar, say
+from samebits.errors import InputError
 from samebits.verdict import Result, Status
 
 if TYPE_CHECKING:
@@ -24,7 +25,8 @@ _RUNS_OF_A_BASELINE = {"cpu": 7, "cuda": 3}
 
 def bench(
     file: Annotated[
-        str | None, typer.Argument(help="A Python file of your Subjects or Benchmarks. [default: samebits' own]")
+        str | None,
+        typer.Argument(metavar="FILE", help="A Python file of your Subjects or Benchmarks. [default: samebits' own]"),
     ] = None,
     baselines: Annotated[Path, typer.Option(metavar="DIR", help="Where baselines are kept.")] = Path("baselines"),
     accept: Annotated[bool, typer.Option("--accept", help="Measure a new baseline, and store it.")] = False,
@@ -55,6 +57,8 @@ def bench(
         path = gate.baseline_path(baselines, model, file and require_file(file))
         result.scope += f" on {model}" + ", measured as the new baseline" * accept
         result.facts = {"machine": machine, "source": source_digests()}
+        if accept:
+            _require_writable(baselines)
         baseline = None if accept else gate.read_baseline(path, model)
         one_run = partial(measure, file, kind, timeout, watch.tick, writer)
         with watch.holding(on_gpu=kind != "cpu"):
@@ -81,7 +85,6 @@ def measure(
     """One pytest process. Its outcomes hold times, which no baseline has judged yet."""
     from samebits import paths
     from samebits.cli.suite_run import Lane, SuiteRun
-    from samebits.errors import InputError
     from samebits.verdict import REFUSED
 
     result = Result("bench", device)
@@ -105,12 +108,20 @@ def measure(
     return result
 
 
+def _require_writable(folder: Path) -> None:
+    """Before the measuring, which takes minutes."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"--baselines needs a folder that can be written: {folder}: {error.strerror}") from error
+
+
 def _store(path: Path, model: str, libraries: dict[str, str], result: Result) -> None:
     from samebits.files.atomic import write_atomically
     from samebits.files.documents import serialize
     from samebits.report.gate import Baseline, entries_of
 
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, serialize(Baseline(model=model, libraries=libraries, entries=entries_of(result))))
 
 

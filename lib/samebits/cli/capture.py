@@ -13,15 +13,19 @@ from samebits.errors import DamagedData, InputError
 
 
 def capture(
-    model: Annotated[str, typer.Argument(help="The target: a folder or a Hugging Face name.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="The target: a folder or a Hugging Face name.")],
     prompts: Annotated[Path, typer.Option(metavar="FILE", help="Plain text with one a line, or JSON Lines.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the capture.")],
     device: options.Device = None,
-    temperature: Annotated[float, typer.Option(help="The sampling temperature.")] = 0.7,
-    max_new_tokens: Annotated[int, typer.Option(min=1, max=1 << 20, help="The longest continuation.")] = 256,
-    seed: Annotated[int, typer.Option(help="Chooses the draws.")] = 0,
-    batch_size: Annotated[int, typer.Option(min=1, help="Sequences sampled together.")] = 16,
-    top_ids: Annotated[int, typer.Option(min=1, max=1024, help="How many of the target's best ids to store.")] = 32,
+    temperature: Annotated[float, typer.Option(metavar="T", help="The sampling temperature.")] = 0.7,
+    max_new_tokens: Annotated[
+        int, typer.Option(metavar="N", min=1, max=1 << 20, help="The longest continuation.")
+    ] = 256,
+    seed: Annotated[int, typer.Option(metavar="N", help="Chooses the draws.")] = 0,
+    batch_size: Annotated[int, typer.Option(metavar="N", min=1, help="Sequences sampled together.")] = 16,
+    top_ids: Annotated[
+        int, typer.Option(metavar="N", min=1, max=1024, help="How many of the target's best ids to store.")
+    ] = 32,
     taps: Annotated[str, typer.Option(metavar="LAYERS", help="Hidden states to store, such as 2,15,29.")] = "",
     chat: Annotated[bool, typer.Option("--chat", help="Put each prompt in the model's chat template.")] = False,
     dtype: options.ModelDtype = "auto",

@@ -16,9 +16,10 @@ def check(
     target: Annotated[str, typer.Argument(metavar="FILE[:NAME]", help="A Python file, or one subject in it.")],
     device: options.Device = None,
     out: options.Out = Path("reports/check"),
-    seed: Annotated[int, typer.Option(help="Chooses the inputs.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Chooses the inputs.")] = 0,
     case: Annotated[
-        str | None, typer.Option(help="Run only this check or case, as a failure names it. The run cannot pass.")
+        str | None,
+        typer.Option(metavar="NAME", help="Run only this check or case, as a failure names it. The run cannot pass."),
     ] = None,
     timeout: Annotated[
         float | None,

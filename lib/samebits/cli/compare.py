@@ -14,7 +14,9 @@ from samebits.verdict import Result
 
 
 def compare(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Receipts, or the folders that hold them.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN", help="Two or more receipts, or the folders that hold them.")
+    ],
     out: options.Out = Path("reports/compare"),
 ) -> None:
     """Show which results changed between receipts, beside what changed in card, driver and libraries."""

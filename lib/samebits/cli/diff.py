@@ -12,8 +12,8 @@ from samebits.cli.terminal import progress_bar
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(help="A safetensors file, or a folder of them. Shown as `actual`.")],
-    b: Annotated[Path, typer.Argument(help="The same for the other side. Shown as `expected`.")],
+    a: Annotated[Path, typer.Argument(metavar="A", help="A safetensors file, or a folder of them. Shown as `actual`.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The same for the other side. Shown as `expected`.")],
     out: options.Out = Path("reports/diff"),
 ) -> None:
     """Compare two safetensors files or folders, tensor by tensor and bit by bit."""

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 
 def fleet(
-    address: Annotated[str | None, typer.Option(help="A Ray cluster, or `auto`. [default: start a local Ray]")] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster, or `auto`. [default: start a local Ray]")
+    ] = None,
     device: options.Device = None,
     markers: options.Markers = None,
     keyword: options.Keyword = None,

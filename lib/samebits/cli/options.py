@@ -37,7 +37,8 @@ AllowDiagnostic = Annotated[
     bool, typer.Option("--allow-diagnostic", help="Accept a bundle from a partial calibration.")
 ]
 Markers = Annotated[
-    list[Scope] | None, typer.Option("-m", "--marker", help="Narrow the scope to this; may be repeated.")
+    list[Scope] | None,
+    typer.Option("-m", "--marker", metavar="SCOPE", help="Only cpu, gpu, vllm or soak; may be repeated."),
 ]
 Keyword = Annotated[
     str | None, typer.Option("-k", metavar="EXPRESSION", help="Filter as pytest does. The run is then incomplete.")

@@ -13,14 +13,16 @@ from samebits.cli.terminal import progress_bar, refusing_bad_input, say
 
 
 def pack(
-    model: Annotated[str, typer.Argument(help="A folder or a Hugging Face name.")],
-    out: Annotated[Path, typer.Argument(help="A new or empty folder for the bundle.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face name.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder for the bundle.")],
     component: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The input scalings from your own calibration.")
     ] = None,
-    group_size: Annotated[int, typer.Option(min=1, help="Columns that share one scale.")] = 32,
+    group_size: Annotated[int, typer.Option(metavar="N", min=1, help="Columns that share one scale.")] = 32,
     dtype: options.ModelDtype = "auto",
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hugging Face model.")] = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="REF", help="A branch, tag or commit of a Hugging Face model.")
+    ] = None,
     device: options.Device = None,
 ) -> None:
     """Pack a model's projections into a verified INT4 bundle."""

@@ -26,15 +26,16 @@ class Side(StrEnum):
 
 
 def parity(
-    model: Annotated[str, typer.Argument(help="A folder or a Hugging Face name.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face name.")],
     against: Annotated[
-        list[Side] | None, typer.Option(help="The other side; may be repeated. [default: transformers]")
+        list[Side] | None,
+        typer.Option(metavar="SIDE", help="transformers (the default), itself, unfused or graphs; may be repeated."),
     ] = None,
     bundle: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Compare the engine with this bundle against its dense twin.")
     ] = None,
     allow_diagnostic: options.AllowDiagnostic = False,
-    tokens: Annotated[int, typer.Option(min=8, max=16384, help="The length of the longest request.")] = 64,
+    tokens: Annotated[int, typer.Option(metavar="N", min=8, max=16384, help="The length of the longest request.")] = 64,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Up to 8 prompts of your own.")] = None,
     dtype: options.ModelDtype = "auto",
     engine_arg: Annotated[

@@ -14,19 +14,27 @@ from samebits.verdict import Outcome, Status
 
 
 def replay(
-    capture: Annotated[Path, typer.Argument(help="A folder that `samebits capture` wrote.")],
+    capture: Annotated[Path, typer.Argument(metavar="CAPTURE", help="A folder that `samebits capture` wrote.")],
     drafter: Annotated[str, typer.Option(metavar="MODEL", help="A Hugging Face model, or FILE.py:NAME.")],
     device: options.Device = None,
     out: options.Out = Path("reports/replay"),
-    split: Annotated[str | None, typer.Option(help="Score only this split. [default: every sequence]")] = None,
-    stride: Annotated[int, typer.Option(min=1, help="Tokens between anchors. 1 adds the free-running figure.")] = 128,
-    depth: Annotated[int, typer.Option(min=1, max=64, help="Drafts per anchor.")] = 5,
-    top_k: Annotated[int, typer.Option(help="Tokens that the drafter keeps.")] = 32,
-    temperature: Annotated[float | None, typer.Option(help="The drafter's. [default: the capture's]")] = None,
+    split: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Score only this split. [default: every sequence]")
+    ] = None,
+    stride: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Tokens between anchors. 1 adds the free-running figure.")
+    ] = 128,
+    depth: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Drafts per anchor.")] = 5,
+    top_k: Annotated[int, typer.Option(metavar="N", help="Tokens that the drafter keeps.")] = 32,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="The drafter's. [default: the capture's]")
+    ] = None,
     freeze: Annotated[Path | None, typer.Option(metavar="FILE", help="Record this run in a new file.")] = None,
     against: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare with a frozen run.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Score only the first anchors; incomplete.")] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="Anchors in one call of the drafter.")] = 128,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Score only the first anchors; incomplete.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(metavar="N", min=1, help="Anchors in one call of the drafter.")] = 128,
     dtype: options.ModelDtype = "auto",
     config: options.Config = None,
     lock_fd: options.LockDescriptor = None,

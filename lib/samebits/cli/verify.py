@@ -16,7 +16,10 @@ _TENSORS_SHOWN = 5
 
 
 def verify(
-    checkpoint: Annotated[str, typer.Argument(help="A bundle or an INT4 checkpoint: a folder or a Hugging Face name.")],
+    checkpoint: Annotated[
+        str,
+        typer.Argument(metavar="CHECKPOINT", help="A bundle or an INT4 checkpoint: a folder or a Hugging Face name."),
+    ],
     against: Annotated[str | None, typer.Option(metavar="MODEL", help="The dense model that it was made from.")] = None,
     allow_diagnostic: options.AllowDiagnostic = False,
     device: options.Device = None,
