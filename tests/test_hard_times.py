@@ -1,4 +1,4 @@
-"""A full disk and a folder that cannot be written: nothing is accused, and no file says `pass`."""
+"""A full disk, and folders that cannot be written or are in use: nothing is accused or lost, and nothing passes."""
 
 import errno
 import os
@@ -59,3 +59,11 @@ def test_a_baseline_that_cannot_be_stored_is_refused_before_anything_is_timed(tm
     (tmp_path / "kept").write_text("mine")
     samebits(tmp_path, "bench", "--accept", "--baselines", "kept").assert_refused("--baselines needs a folder")
     assert not (tmp_path / "out/benchmark.json").exists()
+
+
+@pytest.mark.parametrize(("command", "left"), [("compare", ["node-1", "node-3f9c2a1b-gpu0"]), ("fleet", ["node-1"])])
+def test_only_a_fleet_removes_receipts_below_its_folder_and_only_a_fleets(tmp_path, command, left):
+    for name in ("node-1", "node-3f9c2a1b-gpu0"):
+        ReceiptWriter(tmp_path / name).begin(Result("card", ""))
+    ReceiptWriter(tmp_path).begin(Result(command, ""))
+    assert sorted(path.parent.name for path in tmp_path.glob("*/receipt.json")) == left

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +20,7 @@ from samebits.report.privacy import Scrubber
 from samebits.verdict import Outcome, Result, Verdict
 
 SCHEMA = "samebits.receipt/1"
+_FORMS = {"report.html": report_html, "junit.xml": junit_xml, "receipt.json": json_bytes}
 _UNFINISHED = "the run has not ended: it is still going, or it was killed"
 
 
@@ -33,15 +35,20 @@ class ReceiptWriter:
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder} is a file, and --out needs a folder")
         self.folder.mkdir(parents=True, exist_ok=True)
-        for name in ("receipt.json", "junit.xml", "report.html", "benchmark.json"):
+        for name in (*reversed(_FORMS), "benchmark.json"):
             (self.folder / name).unlink(missing_ok=True)
-        for kept in self.folder.glob("node-*/receipt.json"):  # of an earlier fleet
-            kept.unlink()
-            kept.with_name("report.html").unlink(missing_ok=True)
-            kept.with_name("junit.xml").unlink(missing_ok=True)
-            with suppress(OSError):
-                kept.parent.rmdir()
+        if result.command == "fleet":
+            self._remove_earlier_cards()
         self.update(result)
+
+    def _remove_earlier_cards(self) -> None:
+        """Only folders that a fleet named: a user's own `node-1` stays."""
+        for folder in self.folder.glob("node-*/"):
+            if re.fullmatch(r"node-[0-9a-f]{8}(-gpu\d+)?", folder.name):
+                for name in _FORMS:
+                    (folder / name).unlink(missing_ok=True)
+                with suppress(OSError):
+                    folder.rmdir()
 
     def update(self, result: Result) -> None:
         _write_files(
@@ -93,8 +100,7 @@ class ReceiptWriter:
 
 
 def _write_files(folder: Path, receipt: dict[str, Any]) -> None:
-    forms = {"report.html": report_html, "junit.xml": junit_xml, "receipt.json": json_bytes}
-    write_together({folder / name: form(receipt) for name, form in forms.items()})
+    write_together({folder / name: form(receipt) for name, form in _FORMS.items()})
 
 
 def _results_digest(outcomes: list[Outcome]) -> str:
