@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -37,9 +38,15 @@ def judge_apart(
     """One process for each subject; or, if `shared`, one for all of them until it dies."""
     waiting = list(jobs)
     while waiting:
-        batch = json.dumps([asdict(job) for job in (waiting if shared else waiting[:1])])
-        with Worker(lambda events: ["-m", "samebits.checks.worker", events, batch], patience) as worker:  # noqa: B023
+        with _start(waiting if shared else waiting[:1], patience) as worker:
             yield from _follow(worker, waiting, patience, on_progress)
+
+
+def _start(jobs: Sequence[Job], patience: float) -> Worker:
+    batch = json.dumps([asdict(job) for job in jobs])
+    # Threads that spin while they wait make a check's small steps several times slower beside a busy core.
+    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+    return Worker(lambda events: ["-m", "samebits.checks.worker", events, batch], patience, environment)
 
 
 def _follow(
