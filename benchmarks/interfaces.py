@@ -52,11 +52,21 @@ def calls(device, table, outputs, columns, tokens, rows):
     yield "draft_draw", rows * 32 * 8, partial(samebits.draft_draw, *kept, 7, 1, positions)
 
 
+def show_uploads():
+    """A table's rows are on the host, so no lookup can beat their upload."""
+    for tokens in (1, 32, 256, 8192):
+        rows = torch.ones(tokens, NGRAMS.heads, REAL_WIDTH, dtype=torch.uint8).pin_memory()
+        upload = on_the_wall(partial(rows.cuda().copy_, rows, non_blocking=True), "cuda")
+        print(f"uploading the rows of {tokens:,} tokens: {min(upload() for _ in range(51)) * 1e6:,.0f}")
+
+
 def main(device):
     source, target = torch.ones(2, 1 << 28, dtype=torch.uint8, device=device)
     copy = on_the_wall(partial(target.copy_, source), device)
     bandwidth = 2 * source.nbytes / min(copy() for _ in range(5))
     print(f"copy bandwidth {bandwidth / 1e9:,.0f} GB/s; microseconds")
+    if device == "cuda":
+        show_uploads()
     print(f"{'':34}{'first call':>12}{'later':>12}{'floor':>10}")
     with tempfile.TemporaryDirectory() as folder:
         SampleTable(NGRAMS.rows, REAL_WIDTH, shards=4, files=4).write(Path(folder))
