@@ -36,6 +36,7 @@ def timed(name="a", ratio=2.0, error=0.002, yardstick_seconds=1.0):
         ([timed(ratio=2.1)], "incomplete", "too noisy"),
         ([timed(error=0.08)], "incomplete", "too noisy"),
         ([timed(ratio=2.2, yardstick_seconds=1.4)], "incomplete", "too noisy"),
+        ([timed(ratio=2.2 / 1.4, yardstick_seconds=1.4)], "incomplete", "its yardstick is +40%"),
         ([timed(ratio=4.0, yardstick_seconds=1.4)], "fail", "regressed"),
         ([], "incomplete", "was not measured"),
         ([timed("renamed")], "incomplete", "was not measured"),
@@ -50,25 +51,29 @@ def test_verdicts(outcomes, verdict, words):
 
 
 def test_disturbed_samples_and_runs_do_not_move_the_figures():
-    timing = timing_of([[(3.0, 1.0)] * 3 + [(9.0, 1.1)] * 7] * 10)
+    timing = timing_of([[(3.0, 1.0)] * 3 + [(9.0, 1.1)] * 97] * 10)
     assert (timing["ratio"], timing["error"]) == (3.0, 0.0)
-    entry = entries_of(pooled([Result("bench", "", [timed(ratio=ratio)]) for ratio in (2, 2, 2, 2, 7)]))["a"]
+    entry = entries_of(pooled([Result("bench", "", [timed(ratio=ratio)]) for ratio in (7, 2, 2, 2, 2)]))["a"]
     assert (entry.ratio, entry.spread) == (2, 0)
 
 
 WRONG = Outcome("gate", "a", Status.FAIL, "the timed output is wrong")
+DISTURBED, FLATTERED = timed(ratio=2.4, yardstick_seconds=1.4), timed(ratio=1.8, yardstick_seconds=1.4)
 
 
 @pytest.mark.parametrize(
     ("runs", "verdict"),
     [
         ([2.0], "pass"),
-        ([2.3, 2.0, 2.0], "pass"),
-        ([2.1, 2.0, 2.01], "pass"),
-        ([2.3, 2.0, 2.3], "fail"),
-        ([2.1, 2.1, 2.0, 2.2, 2.2, 2.2, 2.2], "fail"),
-        ([2.1, 2.1, 2.1, 2.1, 2.0, 2.0, 2.0], "incomplete"),
-        ([2.1, 1.7, 2.4, 1.8, 2.3, 2.0, 1.9], "incomplete"),
+        ([DISTURBED, 2.0, 2.01], "pass"),
+        ([DISTURBED] * 4 + [2.0] * 3, "pass"),
+        ([DISTURBED] * 7 + [2.0] * 8, "pass"),
+        ([DISTURBED] * 15, "incomplete"),
+        ([FLATTERED, 2.2, 2.2], "fail"),
+        ([2.3, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0], "pass"),
+        ([2.3, 2.0, 2.3, 2.3, 2.3, 2.3, 2.3], "fail"),
+        ([2.1, 2.1, 2.0] * 5, "incomplete"),
+        ([2.1, 1.7, 2.4, 1.8, 2.3] * 3, "incomplete"),
         ([2.1, WRONG, 2.0], "fail"),
         ([2.1, 2.0, None], "incomplete"),
         ([WRONG], "fail"),

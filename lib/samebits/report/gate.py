@@ -20,7 +20,7 @@ _STANDARD_ERRORS = 2
 _NEVER_SURER_THAN = 0.005
 _PARTS = 5
 _USUAL_DRIFT = 0.05
-_RUNS_BEFORE_EACH_JUDGING = (1, 3, 7)
+_RUNS_BEFORE_EACH_JUDGING = (1, 3, 7, 15)
 
 Positive = Annotated[float, Rule("positive", lambda number: number > 0)]
 
@@ -63,7 +63,7 @@ def timing_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> dict[str, floa
 
     def quiet(some: Sequence[Sequence[tuple[float, float]]]) -> list[float]:
         sides = zip(*(pair for block in some for pair in block), strict=True)
-        return [statistics.quantiles(times, n=20, method="inclusive")[0] for times in sides]
+        return [statistics.quantiles(times, n=100, method="inclusive")[0] for times in sides]
 
     (ours, yardstick), parts = quiet(blocks), [quiet(blocks[first::_PARTS]) for first in range(_PARTS)]
     error = statistics.stdev(math.log(part[0] / part[1]) for part in parts) / math.sqrt(_PARTS)
@@ -71,7 +71,7 @@ def timing_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> dict[str, floa
 
 
 def pooled(runs: Sequence[Result]) -> Result:
-    """All that several processes measured. Nothing is dropped: what went wrong in one of them stands."""
+    """All that several processes measured. What went wrong in any one of them stands."""
     result = Result("bench", runs[0].scope, gaps=list(dict.fromkeys(gap for run in runs for gap in run.gaps)))
     for name in dict.fromkeys(name for run in runs for name in run.checks):
         absent = Outcome(GROUP, name, Status.NOT_RUN, "one of the processes did not measure it")
@@ -84,10 +84,14 @@ def pooled(runs: Sequence[Result]) -> Result:
 
 
 def _medians(timings: Sequence[dict[str, float]]) -> dict[str, float]:
-    """So that one disturbed process does not decide. The spread is scaled as a normal law's standard deviation."""
-    medians = {key: statistics.median(timing[key] for timing in timings) for key in timings[0]}
-    deviations = [abs(math.log(timing["ratio"] / medians["ratio"])) for timing in timings]
-    return medians | {"spread": 1.48 * statistics.median(deviations), "processes": len(timings)}
+    """Of the quieter half, which the yardstick chooses: the subject's own time must have no say in what counts.
+
+    A neighbour can outlast several processes. The spread is scaled as a normal law's standard deviation.
+    """
+    quiet = sorted(timings, key=lambda timing: timing["yardstick_seconds"])[: len(timings) // 2 + 1]
+    medians = {key: statistics.median(timing[key] for timing in quiet) for key in quiet[0]}
+    deviations = [abs(math.log(timing["ratio"] / medians["ratio"])) for timing in quiet]
+    return medians | {"spread": 1.48 * statistics.median(deviations), "processes": len(timings), "counted": len(quiet)}
 
 
 def entries_of(result: Result) -> dict[str, Entry]:
@@ -127,14 +131,17 @@ def _judge(outcome: Outcome, entry: Entry | None) -> None:
         outcome.message = "it was not timed" if timing is None else "it has no baseline: `--accept` records one"
         return
     change = timing["ratio"] / entry.ratio
-    # A yardstick far from its own baseline means a busy or throttled machine, on which ratios move too.
-    drift = max(0, abs(math.log(timing["yardstick_seconds"] / entry.yardstick_seconds)) - _USUAL_DRIFT)
+    # A yardstick far from its own baseline means a busy or throttled machine, which the subject may not feel at all.
+    pace = timing["yardstick_seconds"] / entry.yardstick_seconds
+    drift = max(0, abs(math.log(pace)) - _USUAL_DRIFT)
     scatter = max(math.hypot(timing["error"], entry.spread), timing["spread"])
-    error = scatter / math.sqrt((timing["processes"] + 1) / 2)  # a median counts for about half as many as a mean
-    doubt = math.exp(_STANDARD_ERRORS * max(error, _NEVER_SURER_THAN) + drift / 2)
+    error = scatter / math.sqrt((timing["counted"] + 1) / 2)  # a median counts for about half as many as a mean
+    doubt = math.exp(_STANDARD_ERRORS * max(error, _NEVER_SURER_THAN) + drift)
     timing |= {"change": change, "lowest": change / doubt, "highest": change * doubt}
     figures = f"{change - 1:+.1%} beside its baseline ({change / doubt - 1:+.1%} to {change * doubt - 1:+.1%})"
     if change / doubt > 1 + MARGIN:
         outcome.status, outcome.message = Status.FAIL, f"regressed: its time is {figures}, and {MARGIN:+.0%} is allowed"
     elif change * doubt > 1 + MARGIN:
         outcome.status, outcome.message = Status.NOT_RUN, f"too noisy to tell: its time is {figures}"
+        if drift:
+            outcome.message += f"; its yardstick is {pace - 1:+.0%}, so the machine is busy, throttled or changed"
