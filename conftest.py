@@ -1,3 +1,3 @@
 """Lets pytest run in a bare checkout, where no entry point loads the plugin."""
 
-pytest_plugins = ["samebits.plugin"]
+pytest_plugins = ["samebits.jobs.suites.plugin"]

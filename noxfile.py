@@ -92,7 +92,7 @@ def vllm(session: nox.Session) -> None:
         wanted = str(session.run("python", "-c", listing, silent=True, log=False)).splitlines()
         needed = [line for line in wanted if "extra ==" not in line and not line.startswith(FOR_CUDA_ONLY)]
         session.install(TORCH, "triton==3.6.0", "numpy<2.4", "ml_dtypes", *needed, "--editable", ".", log=False)
-    on_the_cpu = runpy.run_path("lib/samebits/vllm_setup.py")["environment_for"]("cpu") | ONE_THREAD
+    on_the_cpu = runpy.run_path("lib/samebits/core/machine/vllm_setup.py")["environment_for"]("cpu") | ONE_THREAD
     session.env.update(on_the_cpu)
     run_samebits(session, "card", "--device", "cpu", "-m", "vllm", "--out", "reports/vllm")
     session.run("python", "-m", "pytest", "-m", "vllm", "--disable-warnings", "tests")

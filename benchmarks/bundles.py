@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from samebits import Result
-from samebits.bits.seeded import Seeded
-from samebits.checkpoints.verification import verify
-from samebits.files.sparse import write_sparse_file
+from samebits.core.bits.seeded import Seeded
+from samebits.core.files.sparse import write_sparse_file
+from samebits.jobs.verify.verification import verify
 
 # Ouro-1.4B's layer.
 SHAPES = {f"self_attn.{name}_proj": (2048, 2048) for name in "qkvo"}
@@ -58,7 +58,7 @@ def verifying(bundle: Path) -> None:
 
 
 def main() -> None:
-    _, interpreter = measured("import samebits.cli, samebits.bundles.packing")
+    _, interpreter = measured("import samebits.cli, samebits.inference.bundles.packing")
     largest = 2 * max(rows * columns for rows, columns in SHAPES.values()) / MIB
     print(f"the interpreter takes {interpreter:.0f} MiB, and the largest tensor {largest:.0f} MiB")
     for layers in (3, 30):

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 
 import samebits
 from samebits import PackedWeight, Subject
-from samebits.checks.judge import Judge
-from samebits.checks.shipped import controls, is_caught
-from samebits.packed.reference import split_nibbles
+from samebits.harness.judge import Judge
+from samebits.inference.packed.reference import split_nibbles
+from samebits.jobs.suites.shipped import controls, is_caught
 
 TOPICS = ("int4", "shards", "any")
 ROWS, N, K, GROUP = 16, 256, 1024, 32

@@ -7,9 +7,9 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from samebits import paths
 from samebits.cli.bench import measure
-from samebits.report import gate
+from samebits.core import paths
+from samebits.jobs.bench import gate
 
 SUBJECTS = """
 import dataclasses, os, runpy, time

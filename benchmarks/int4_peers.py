@@ -11,10 +11,11 @@ from pathlib import Path
 
 import torch
 
-from samebits import find_difference, paths
-from samebits.bits.seeded import Seeded
-from samebits.checks.benchmark import copy_bandwidth
-from samebits.timing import InAGraph, copies_to_outgrow_the_cache
+from samebits import find_difference
+from samebits.core import paths
+from samebits.core.bits.seeded import Seeded
+from samebits.core.timing import InAGraph, copies_to_outgrow_the_cache
+from samebits.harness.benchmark import copy_bandwidth
 
 SHAPES = [(2048, 2048), (6144, 2048), (11264, 2048), (2048, 5632), (28672, 4096), (4096, 14336)]
 UNTUNED_SHAPES = [(1024, 4096), (5120, 5120), (3584, 18944), (14336, 4096)]

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 import samebits
-from samebits.bits.seeded import Seeded
-from samebits.table.samples import PREFIX, REAL_WIDTH, SampleTable, sample_config, sample_requests
-from samebits.timing import on_the_wall
+from samebits.core.bits.seeded import Seeded
+from samebits.core.timing import on_the_wall
+from samebits.inference.table.samples import PREFIX, REAL_WIDTH, SampleTable, sample_config, sample_requests
 
 # The rows and columns of a weight, tokens, and rows of logits. Nothing was tuned on these.
 SIZES = {"small": (192, 576, 3, 1), "large": (13824, 5120, 5000, 600)}

@@ -9,12 +9,13 @@ import json
 import numpy as np
 import torch
 
-from samebits import draft_distribution, draft_draw, paths
+from samebits import draft_distribution, draft_draw
+from samebits.core import paths
+from samebits.jobs.capture.store import Capture
+from samebits.jobs.replay.drafters import ModelDrafter
+from samebits.jobs.replay.population import Population
+from samebits.jobs.replay.scoring import Policy, Scorer
 from samebits.models.pretrained import Pretrained, load_pretrained
-from samebits.replay.drafters import ModelDrafter
-from samebits.replay.population import Population
-from samebits.replay.scoring import Policy, Scorer
-from samebits.replay.store import Capture
 
 DEPTH, TOP_K = 5, 32
 

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from samebits.checks.judge import Judge
-from samebits.checks.shipped import controls, is_caught, sound_subjects
-from samebits.verdict import Status
+from samebits.core.verdict import Status
+from samebits.harness.judge import Judge
+from samebits.jobs.suites.shipped import controls, is_caught, sound_subjects
 
 
 def sweep(device: str, seed: int, topics: list[str] | None) -> int:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 import pytest
 import torch
 
-from samebits.bits.digest import tensor_digest
-from samebits.checks.catalogue import Check
-from samebits.checks.judge import Judge
+from samebits.core.bits.digest import tensor_digest
+from samebits.core.timing import Measurement
+from samebits.core.verdict import Outcome, Result, Status
 from samebits.engine.samples import SeededEngine, seeded_engine
-from samebits.files.frozen import read_frozen, require_frozen
-from samebits.suite_hooks import pytest_runtest_setup  # noqa: F401
-from samebits.timing import Measurement
-from samebits.verdict import Outcome, Result, Status
+from samebits.harness.checks.catalogue import Check
+from samebits.harness.judge import Judge
+from samebits.jobs.suites.frozen import read_frozen, require_frozen
+from samebits.jobs.suites.hooks import pytest_runtest_setup  # noqa: F401
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -7,12 +7,12 @@ import time
 import pytest
 import torch
 
-from samebits.checks.benchmark import Setup, benchmarks_in, timed_pairs
-from samebits.checks.values import Fault
-from samebits.errors import InputError
-from samebits.files.python_files import import_file
-from samebits.report.gate import timing_of
-from samebits.verdict import REFUSED
+from samebits.core.errors import InputError
+from samebits.core.files.python_files import import_file
+from samebits.core.verdict import REFUSED
+from samebits.harness.benchmark import Setup, benchmarks_in, timed_pairs
+from samebits.harness.values import Fault
+from samebits.jobs.bench.gate import timing_of
 
 # Each block has its buffers elsewhere in memory, so that no lucky placement decides.
 BLOCKS, SECONDS_A_BLOCK = {"cpu": 35, "cuda": 5}, 0.025

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from samebits.checks.soak import WORK, Soak
+from samebits.jobs.card.soak import WORK, Soak
 
 SECONDS_A_STRETCH = 120
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from samebits import DamagedData, Result, assert_same_bits, find_difference, install, load_bundle, write_bundle
-from samebits.bits.digest import tensor_digest
-from samebits.bits.seeded import Seeded
-from samebits.checkpoints.verification import verify
+from samebits.core.bits.digest import tensor_digest
+from samebits.core.bits.seeded import Seeded
+from samebits.jobs.verify.verification import verify
 from samebits.models.looped import OURO_1_4B, SMALL, seeded_model, twin_states
 from samebits.models.saving import save_model, save_seeded_component
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from samebits import assert_same_bits, find_difference
-from samebits.bits.seeded import Seeded
+from samebits.core.bits.seeded import Seeded
 
 DTYPES = [
     torch.bool, torch.uint8, torch.int16, torch.int64, torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16,

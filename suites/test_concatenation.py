@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samebits import InputError, assert_same_bits, concat_rows, pack
-from samebits.packed.samples import awkward_weight
-from samebits.packed.weight import WEIGHT_DTYPES
+from samebits.inference.packed.samples import awkward_weight
+from samebits.inference.packed.weight import WEIGHT_DTYPES
 
 
 @st.composite

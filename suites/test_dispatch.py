@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from samebits import PackedLinear, PackedWeight, assert_same_bits, in_loop, pack
-from samebits.bits.seeded import Seeded
-from samebits.packed import reference
-from samebits.packed.weight import WEIGHT_DTYPES
+from samebits.core.bits.seeded import Seeded
+from samebits.inference.packed import reference
+from samebits.inference.packed.weight import WEIGHT_DTYPES
 
 LOOPS = 3
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from samebits import InputError, assert_same_bits, draft_distribution, draft_draw, merge_candidates, shard_candidates
-from samebits.bits.seeded import Seeded
 from samebits.contracts._draft_selector import awkward_logits
-from samebits.graphs.capture import CapturedStep
-from samebits.replay import reference
-from samebits.replay.reference import top_ranked
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.graphs.capture import CapturedStep
+from samebits.inference.draft import reference
+from samebits.inference.draft.reference import top_ranked
 
 VOCABULARY, ROWS = 129_280, 39
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from samebits import Fp8Table, InputError, NGramEmbedding, assert_same_bits, ngram_ids
-from samebits.bits.seeded import Seeded
-from samebits.graphs.capture import CapturedStep
-from samebits.table.hashing import reference_ids
-from samebits.table.samples import (
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.graphs.capture import CapturedStep
+from samebits.inference.table.hashing import reference_ids
+from samebits.inference.table.samples import (
     PREFIX,
     REAL_ROWS,
     REAL_SHARDS,
@@ -134,7 +134,7 @@ def test_the_host_never_works_while_the_stream_captures(layer_and_answer):
 
 @pytest.mark.gpu
 def test_the_hash_kernel_equals_the_reference_on_padding_and_bad_tokens():
-    from samebits.table import hash_kernel
+    from samebits.inference.table import hash_kernel
 
     tokens, starts, context = sample_requests(CONFIG, 300, "cuda")
     tokens = torch.cat([tokens, Seeded("padding").words((33,), torch.int64).cuda()])

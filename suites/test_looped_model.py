@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from samebits import assert_same_bits, dense_twin, find_difference, install
-from samebits.bits.digest import tensor_digest
-from samebits.bits.seeded import Seeded
+from samebits.core.bits.digest import tensor_digest
+from samebits.core.bits.seeded import Seeded
 from samebits.models.looped import OURO_1_4B, SMALL, seeded_model, seeded_variants, twin_states
 
 PROMPT_AND_TWO_STEPS = [24, 1, 1]

@@ -5,10 +5,10 @@ import torch
 
 import samebits
 from samebits import PackedWeight, assert_same_bits
-from samebits.bits.seeded import Seeded
-from samebits.packed import reference
-from samebits.packed.samples import awkward_weight, every_scale_and_code
-from samebits.packed.weight import WEIGHT_DTYPES
+from samebits.core.bits.seeded import Seeded
+from samebits.inference.packed import reference
+from samebits.inference.packed.samples import awkward_weight, every_scale_and_code
+from samebits.inference.packed.weight import WEIGHT_DTYPES
 
 each_dtype = pytest.mark.parametrize("dtype", WEIGHT_DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from samebits.checks.isolation import judge_apart
-from samebits.checks.shipped import controls, is_caught
+from samebits.jobs.check.isolation import judge_apart
+from samebits.jobs.suites.shipped import controls, is_caught
 
 CASES = [
     pytest.param(device, control, marks=marker, id=f"{device}-{control.topic}-{control.name}")

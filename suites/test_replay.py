@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from samebits import Result, paths
-from samebits.replay.drafters import load_drafter
-from samebits.replay.freezing import read_frozen
-from samebits.replay.population import Population
-from samebits.replay.run import Replay
-from samebits.replay.scoring import Policy
-from samebits.replay.store import Capture
+from samebits import Result
+from samebits.core import paths
+from samebits.jobs.capture.store import Capture
+from samebits.jobs.replay.drafters import load_drafter
+from samebits.jobs.replay.freezing import read_frozen
+from samebits.jobs.replay.population import Population
+from samebits.jobs.replay.run import Replay
+from samebits.jobs.replay.scoring import Policy
 
 FOLDER = paths.FIXTURES / "replay"
 

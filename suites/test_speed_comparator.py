@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from samebits import assert_same_bits
-from samebits.bits.seeded import Seeded
-from samebits.timing import on_the_wall
+from samebits.core.bits.seeded import Seeded
+from samebits.core.timing import on_the_wall
 
 
 @pytest.fixture

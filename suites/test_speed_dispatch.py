@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from samebits import PackedLinear, PackedWeight, assert_same_bits, concat_rows, pack
-from samebits.bits.seeded import Seeded
-from samebits.packed import reference
-from samebits.timing import InAGraph, copies_to_outgrow_the_cache
+from samebits.core.bits.seeded import Seeded
+from samebits.core.timing import InAGraph, copies_to_outgrow_the_cache
+from samebits.inference.packed import reference
 
 # Ouro-1.4B's four projection groups, then gate_up and down of an 8B Llama.
 SHAPES = [(2048, 2048), (6144, 2048), (11264, 2048), (2048, 5632), (28672, 4096), (4096, 14336)]

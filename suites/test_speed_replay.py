@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from samebits import assert_same_bits
-from samebits.bits.seeded import Seeded
-from samebits.replay import reference
-from samebits.replay.drafters import select_from
-from samebits.replay.figures import Selection, TargetRows
-from samebits.replay.records import SequenceData
-from samebits.replay.reference import top_ranked
-from samebits.replay.scores import reference_score, score
-from samebits.timing import on_the_wall
+from samebits.core.bits.seeded import Seeded
+from samebits.core.timing import on_the_wall
+from samebits.inference.draft import reference
+from samebits.inference.draft.reference import top_ranked
+from samebits.jobs.capture.records import SequenceData
+from samebits.jobs.replay.drafters import select_from
+from samebits.jobs.replay.figures import Selection, TargetRows
+from samebits.jobs.replay.scores import reference_score, score
 
 VOCABULARY, DEPTH, TOP_K, TEMPERATURE = 129_280, 5, 32, 0.7
 

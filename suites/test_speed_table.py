@@ -8,12 +8,12 @@ import torch
 from breakable_cuda_graphs import no_graph
 
 from samebits import Fp8Table, NGramEmbedding, assert_same_bits, ngram_ids
-from samebits.bits.seeded import Seeded
+from samebits.core.bits.seeded import Seeded
+from samebits.core.files.sparse import write_sparse_file
+from samebits.core.timing import on_the_wall
 from samebits.engine.ngram_layer import WholeLayer
-from samebits.files.sparse import write_sparse_file
-from samebits.graphs.capture import CapturedStep
-from samebits.table.samples import PREFIX, REAL_WIDTH, sample_config, sample_requests
-from samebits.timing import on_the_wall
+from samebits.harness.graphs.capture import CapturedStep
+from samebits.inference.table.samples import PREFIX, REAL_WIDTH, sample_config, sample_requests
 
 SHARDS = 8  # each in a file of its own, and near the real table's 381 MiB
 CONFIG = sample_config(base=(2 << 30) // REAL_WIDTH // 16)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from samebits.checks.shipped import sound_subjects
+from samebits.jobs.suites.shipped import sound_subjects
 
 CASES = [
     pytest.param(

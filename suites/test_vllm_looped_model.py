@@ -6,8 +6,8 @@ import torch
 from samebits import InputError, assert_same_bits, find_difference, write_bundle
 from samebits.engine import Rows
 from samebits.models.looped import SMALL, seeded_model
+from samebits.models.parity.judging import first_parting
 from samebits.models.saving import save_seeded_component
-from samebits.parity.judging import first_parting
 
 pytestmark = [pytest.mark.vllm, pytest.mark.spread("looped")]
 SITE = "loop_2.layers.1.self_attn.attention"

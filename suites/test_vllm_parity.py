@@ -4,9 +4,10 @@ import runpy
 
 import pytest
 
-from samebits import InputError, paths, write_bundle
+from samebits import InputError, write_bundle
+from samebits.core import paths
 from samebits.engine import install_bundle
-from samebits.parity.judging import first_parting
+from samebits.models.parity.judging import first_parting
 
 pytestmark = pytest.mark.vllm
 FAULTS = runpy.run_path(str(paths.FIXTURES / "engine/faults.py"))

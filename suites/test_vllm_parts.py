@@ -6,13 +6,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from samebits import assert_same_bits, paths
-from samebits.checks.judge import Job, Judge
-from samebits.checks.shipped import subjects_of
-from samebits.engine import kernels, ngram_layer
-from samebits.table.hashing import reference_ids
-from samebits.table.samples import PREFIX, REAL_SHARDS, REAL_WIDTH, SampleTable, sample_config, sample_requests
-from samebits.verdict import OUTSIDE_SCOPE
+from samebits import assert_same_bits
+from samebits.adapters import vllm as kernels
+from samebits.core import paths
+from samebits.core.verdict import OUTSIDE_SCOPE
+from samebits.engine import ngram_layer
+from samebits.harness.judge import Job, Judge
+from samebits.inference.table.hashing import reference_ids
+from samebits.inference.table.samples import (
+    PREFIX,
+    REAL_SHARDS,
+    REAL_WIDTH,
+    SampleTable,
+    sample_config,
+    sample_requests,
+)
+from samebits.jobs.suites.shipped import subjects_of
 
 pytestmark = pytest.mark.vllm
 FILE, DEVICE = paths.FIXTURES / "engine/parts.py", "cuda" if torch.cuda.is_available() else "cpu"

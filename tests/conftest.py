@@ -2,7 +2,7 @@
 
 import pytest
 
-from samebits.suite_hooks import pytest_runtest_setup  # noqa: F401
+from samebits.jobs.suites.hooks import pytest_runtest_setup  # noqa: F401
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from samebits import PackedWeight, assert_same_bits
-from samebits.bits.seeded import Seeded
-from samebits.packed import fused, fused_kernel
-from samebits.packed.reference import join_nibbles
+from samebits.core.bits.seeded import Seeded
+from samebits.inference.packed import fused, fused_kernel
+from samebits.inference.packed.reference import join_nibbles
 
 
 def as_float(bits):

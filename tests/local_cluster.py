@@ -5,7 +5,7 @@ import os
 import sys
 from unittest import mock
 
-from samebits.cluster import private_start
+from samebits.jobs.fleet.cluster import private_start
 
 with private_start():
     import ray

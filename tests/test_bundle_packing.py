@@ -13,7 +13,7 @@ import tiny_bundle
 from commands import COMMAND, environment
 from quantizers import SMOL, write_model
 from samebits import InputError, load_bundle, write_bundle
-from samebits.files.model_files import open_model
+from samebits.core.files.model_files import open_model
 from tiny_bundle import DOWN, command, verified
 
 tiny, copy = tiny_bundle.tiny, tiny_bundle.copy

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import tiny_bundle
 from samebits import DamagedData, InputError, Verdict, load_bundle, write_bundle
-from samebits.bundles.manifest import Manifest
-from samebits.files.documents import as_record
+from samebits.core.files.documents import as_record
+from samebits.inference.bundles.manifest import Manifest
 from samebits.models.looped import seeded_model
 from samebits.models.saving import save_model, save_seeded_component
 from tiny_bundle import REFUSED, TINY, assert_same_weights, verified
@@ -183,7 +183,7 @@ def test_the_pin_is_checked_before_the_manifest_is_parsed(tiny, copy):
 
 
 def test_a_file_replaced_after_it_was_hashed_is_not_read_again(tiny, copy, monkeypatch):
-    from samebits.bundles import reading
+    from samebits.inference.bundles import reading
 
     def read_and_spoil(folder, file, read=reading.read_verified):
         content = read(folder, file)

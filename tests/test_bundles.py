@@ -11,11 +11,11 @@ import tiny_bundle
 from commands import ROOT, samebits
 from quantizers import SMOL
 from samebits import assert_same_bits, load_bundle, write_bundle
-from samebits.bits.seeded import Seeded
-from samebits.files.model_files import open_model
+from samebits.core.bits.seeded import Seeded
+from samebits.core.files.model_files import open_model
+from samebits.inference.packed.groups import linear_groups
 from samebits.models.looped import seeded_model
 from samebits.models.pretrained import load_pretrained
-from samebits.packed.groups import linear_groups
 from tiny_bundle import DOWN, TINY, assert_same_weights, command
 
 tiny = tiny_bundle.tiny

@@ -7,11 +7,11 @@ import torch
 
 from commands import COMMAND, Run, environment, samebits
 from samebits import InputError
+from samebits.core.files.prompts import read_prompts
+from samebits.jobs.capture.sampling import Sampler
+from samebits.jobs.capture.store import Capture
+from samebits.jobs.replay.drafters import ModelDrafter
 from samebits.models.pretrained import load_pretrained
-from samebits.replay.drafters import ModelDrafter
-from samebits.replay.prompts import read_prompts
-from samebits.replay.sampling import Sampler
-from samebits.replay.store import Capture
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from commands import COMMAND, ROOT, Run, assert_files_say, environment, samebits
-from samebits.cli.suite_run import Lane, SuiteRun
-from samebits.report.privacy import Scrubber
-from samebits.verdict import Result
+from samebits.core.verdict import Result
+from samebits.jobs.receipt.privacy import Scrubber
+from samebits.jobs.suites.run import Lane, SuiteRun
 
 HEADER = "import ctypes, os, time, pytest\npytestmark = pytest.mark.cpu\n"
 
@@ -110,7 +110,7 @@ def test_a_pass_leaves_a_full_receipt_that_names_nobody(tmp_path, checkout):
 
 
 def test_the_users_pytest_settings_cannot_hide_a_wrong_byte(tmp_path, checkout):
-    source = tmp_path / "lib/samebits/packed/reference.py"
+    source = tmp_path / "lib/samebits/inference/packed/reference.py"
     source.write_text(source.read_text().replace(".round_()", ".trunc_()"))
     (tmp_path / "conftest.py").write_text("def pytest_collection_modifyitems(items): items.clear()")
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -k refused")
@@ -162,10 +162,10 @@ def test_the_plugin_leaves_other_peoples_runs_alone(tmp_path):
     (tmp_path / "test_theirs.py").write_text(
         "import sys, pytest\n"
         "@pytest.mark.gpu\n"
-        "def test_light(): assert 'samebits.plugin' in sys.modules and 'torch' not in sys.modules\n"
+        "def test_light(): assert 'samebits.jobs.suites.plugin' in sys.modules and 'torch' not in sys.modules\n"
         "def test_skipped(): pytest.skip()\n"
     )
-    command = [sys.executable, "-m", "pytest", "-p", "samebits.plugin", "--strict-markers"]
+    command = [sys.executable, "-m", "pytest", "-p", "samebits.jobs.suites.plugin", "--strict-markers"]
     assert subprocess.run(command, cwd=tmp_path, env=environment()).returncode == 0
 
 

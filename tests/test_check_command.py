@@ -80,7 +80,7 @@ def test_one_line_turns_a_subject_into_pytest_tests(tmp_path):
         "in_place = of(torch.relu_, reference=torch.cos, known_failures={'reference': 'upstream'})\n"
         "test_in_place = tests_for(in_place, 'cpu')\n"
     )
-    command = [sys.executable, "-m", "pytest", "-p", "samebits.plugin", "-m", "cpu", "-q"]
+    command = [sys.executable, "-m", "pytest", "-p", "samebits.jobs.suites.plugin", "-m", "cpu", "-q"]
     output = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True).stdout
     assert "FAILED test_mine.py::test_in_place[inputs-unchanged]" in output
     assert "1 failed, 6 passed, 1 xfailed" in output

@@ -11,8 +11,8 @@ import quantizers
 from commands import samebits
 from quantizers import Quantized, parts_of, settings_of, write_checkpoint, write_model
 from samebits import InputError, Result, assert_same_bits, read_checkpoint
-from samebits.bits.seeded import Seeded
-from samebits.checkpoints.verification import verify
+from samebits.core.bits.seeded import Seeded
+from samebits.jobs.verify.verification import verify
 
 LAYOUTS = ["gptq", "gptq_v2", "awq", "compressed-tensors"]
 NAME = "model.layers.0.mlp.fc"

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samebits import assert_same_bits, find_difference
-from samebits.bits.digest import tensor_digest
-from samebits.bits.seeded import Seeded
+from samebits.core.bits.digest import tensor_digest
+from samebits.core.bits.seeded import Seeded
 
 QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 EVERY_DTYPE = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)} - QUANTIZED, key=str)

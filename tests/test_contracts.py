@@ -10,9 +10,9 @@ import torch
 import oracles
 import samebits
 from samebits import Fp8Table, InputError, assert_same_bits, contracts
-from samebits.checks.scenario import Purpose
-from samebits.checks.subject import scenarios_of
 from samebits.contracts._fp8_lookup import scaled_codes
+from samebits.harness.scenario import Purpose
+from samebits.harness.subject import scenarios_of
 
 CPU = torch.device("cpu")
 

@@ -8,7 +8,7 @@ from safetensors.torch import save, save_file
 
 from commands import COMMAND, environment, samebits
 from samebits import InputError
-from samebits.files.diff import diff
+from samebits.jobs.diff import diff
 
 TENSORS = {
     "weight": torch.arange(12.0).view(3, 4).bfloat16(),

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 import oracles
 from commands import ROOT, environment
 from samebits import InputError, draft_distribution, draft_draw, merge_candidates, shard_candidates
-from samebits.bits.seeded import Seeded
 from samebits.contracts._draft_selector import awkward_logits, distribution_by_definition
 from samebits.contracts._rejection_sampler import BIAS, alarm_level, samples_needed
-from samebits.files.frozen import read_frozen
-from samebits.replay.draw import tickets
-from samebits.replay.exponential import portable_exp
+from samebits.core.bits.seeded import Seeded
+from samebits.inference.draft.draw import tickets
+from samebits.inference.draft.exponential import portable_exp
+from samebits.jobs.suites.frozen import read_frozen
 
 
 def in_decimal(row, top_k, temperature):
@@ -116,11 +116,15 @@ def test_the_sampler_contract_has_its_stated_power():
 INTERPRETED = """
 import torch, toy_captures
 from samebits import assert_same_bits
-from samebits.bits.seeded import Seeded
+from samebits.core.bits.seeded import Seeded
 from samebits.contracts._draft_selector import awkward_logits
-from samebits.replay import draw, draw_kernel, kernels, reference, score_kernel, scores
-from samebits.replay.drafters import select_from
-from samebits.replay.figures import TargetRows
+from samebits.inference.draft import draw
+from samebits.inference.draft import draw_kernel
+from samebits.inference.draft import kernels
+from samebits.inference.draft import reference
+from samebits.jobs.replay import score_kernel, scores
+from samebits.jobs.replay.drafters import select_from
+from samebits.jobs.replay.figures import TargetRows
 
 for size, top_k in [(1, 1), (700, 3)]:
     logits = awkward_logits(Seeded(size), 18, size, top_k, torch.bfloat16)

@@ -11,17 +11,18 @@ import torch
 import oracles
 from commands import samebits
 from quantizers import SMOL
-from samebits import DamagedData, InputError, assert_same_bits, paths, write_bundle
-from samebits.bits.seeded import Seeded
+from samebits import DamagedData, InputError, assert_same_bits, write_bundle
+from samebits.core import paths
+from samebits.core.bits.seeded import Seeded
+from samebits.core.files.model_files import find_folder, open_model
 from samebits.engine import install_bundle, probes, running_engine
 from samebits.engine.comparisons import Comparisons
 from samebits.engine.launch import import_vllm
-from samebits.engine.parity_job import script_for
 from samebits.engine.samples import seeded_engine
-from samebits.files.model_files import find_folder, open_model
+from samebits.jobs.parity.worker import script_for
+from samebits.models.parity.judging import first_parting
+from samebits.models.parity.reference import run_reference
 from samebits.models.saving import save_seeded_decoder
-from samebits.parity.judging import first_parting
-from samebits.parity.reference import run_reference
 
 pytestmark = pytest.mark.vllm
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -16,7 +16,7 @@ from commands import ROOT, environment, samebits
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 SUITE = """
 import os, pathlib, time, pytest, torch, samebits
-from samebits.bits.digest import tensor_digest
+from samebits.core.bits.digest import tensor_digest
 
 @pytest.mark.cpu
 def test_decodes(record_property):
@@ -84,7 +84,7 @@ def test_a_node_whose_card_ray_does_not_see_is_named(tmp_path, library):
     (slot := tmp_path / "root/sys/bus/pci/devices/0000:01:00.0").mkdir(parents=True)
     (slot / "vendor").write_text("0x10de\n")
     (slot / "class").write_text("0x030200\n")
-    with (tmp_path / "lib/samebits/card/bus.py").open("a") as module:
+    with (tmp_path / "lib/samebits/core/machine/bus.py").open("a") as module:
         module.write("import os\nhas_nvidia_device.__defaults__ = (Path(os.environ.get('BUS_ROOT', '/absent')),)\n")
     with cluster_of(library, {}, {"BUS_ROOT": str(tmp_path / "root")}) as (_, address, names):
         run = samebits(tmp_path, "fleet", "--address", address, "--no-vllm", **library)

@@ -7,11 +7,11 @@ import pytest
 
 from commands import samebits
 from samebits import InputError, Result
-from samebits.card.identity import describe_machine
 from samebits.cli import bench
-from samebits.files.documents import serialize
-from samebits.report.gate import Baseline, Entry, baseline_path, entries_of, gated, pooled, read_baseline, timing_of
-from samebits.verdict import Outcome, Status
+from samebits.core.files.documents import serialize
+from samebits.core.machine.identity import describe_machine
+from samebits.core.verdict import Outcome, Status
+from samebits.jobs.bench.gate import Baseline, Entry, baseline_path, entries_of, gated, pooled, read_baseline, timing_of
 
 ENTRY = Entry(ratio=2.0, spread=0.005, seconds=2.0, yardstick_seconds=1.0)
 BASELINE = Baseline(model="card", libraries={}, entries={"a": ENTRY})

@@ -7,11 +7,11 @@ import pytest
 
 from commands import samebits
 from samebits import InputError
-from samebits.card.bus import has_nvidia_device
-from samebits.card.guard import Guard
-from samebits.card.lock import NotSolo, hold_lock
-from samebits.card.occupancy import Occupancy
-from samebits.card.settings import GuardSettings, read_settings
+from samebits.core.machine.bus import has_nvidia_device
+from samebits.jobs.guard.lock import NotSolo, hold_lock
+from samebits.jobs.guard.occupancy import Occupancy
+from samebits.jobs.guard.settings import GuardSettings, read_settings
+from samebits.jobs.guard.solo import Guard
 
 
 def enter(path, inherited=None):

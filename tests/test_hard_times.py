@@ -10,9 +10,9 @@ import torch
 
 from commands import assert_files_say, samebits
 from samebits import InputError, Result, Subject, check
-from samebits.report.receipt import ReceiptWriter
-from samebits.verdict import Outcome, Status
-from samebits.workers import Worker
+from samebits.core.verdict import Outcome, Status
+from samebits.core.workers import Worker
+from samebits.jobs.receipt.writer import ReceiptWriter
 
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

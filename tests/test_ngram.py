@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import oracles
 from commands import environment
 from samebits import Fp8Table, InputError, NGramConfig, NGramEmbedding, assert_same_bits, ngram_ids
-from samebits.files.frozen import read_frozen
-from samebits.table.samples import PREFIX, SampleTable, sample_config, sample_requests
+from samebits.inference.table.samples import PREFIX, SampleTable, sample_config, sample_requests
+from samebits.jobs.suites.frozen import read_frozen
 
 CONFIG = NGramConfig(
     vocab_size=100, ngram_size=3, heads_per_ngram=2, eos_token_id=0, seed=1234,
@@ -91,9 +91,9 @@ INTERPRETED = """
 import torch
 from dataclasses import replace
 from samebits import assert_same_bits
-from samebits.table import hash_kernel, transfer_kernels
-from samebits.table.hashing import reference_ids
-from samebits.table.samples import sample_config, sample_requests
+from samebits.inference.table import hash_kernel, transfer_kernels
+from samebits.inference.table.hashing import reference_ids
+from samebits.inference.table.samples import sample_config, sample_requests
 
 for order in (2, 3, 5):
     config = replace(sample_config(1000), ngram_size=order, heads_per_ngram=3)

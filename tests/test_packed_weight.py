@@ -8,9 +8,9 @@ import torch
 import oracles
 from commands import ROOT, environment
 from samebits import InputError, PackedLinear, PackedWeight, assert_same_bits, concat_rows, pack
-from samebits.files.frozen import read_frozen, require_frozen
-from samebits.packed.samples import awkward_weight, every_scale_and_code
-from samebits.packed.weight import WEIGHT_DTYPES
+from samebits.inference.packed.samples import awkward_weight, every_scale_and_code
+from samebits.inference.packed.weight import WEIGHT_DTYPES
+from samebits.jobs.suites.frozen import read_frozen, require_frozen
 
 
 def test_a_row_worked_out_on_paper():
@@ -81,9 +81,9 @@ def test_parts_that_do_not_fit_are_refused():
 INTERPRETED = """
 import torch, oracles
 from samebits import assert_same_bits
-from samebits.bits.scan_kernel import differing_blocks
-from samebits.packed import kernels
-from samebits.packed.samples import awkward_weight
+from samebits.core.bits.scan_kernel import differing_blocks
+from samebits.inference.packed import kernels
+from samebits.inference.packed.samples import awkward_weight
 
 for dtype in (torch.float16, torch.float32):  # the interpreter does not round to bfloat16 as the card does
     for columns, group_size in [(1, 32), (47, 32), (256, 32), (50, 7), (1100, 200)]:

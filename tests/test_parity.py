@@ -4,16 +4,17 @@ import pytest
 import torch
 
 from commands import samebits
-from samebits import InputError, assert_same_bits, vllm_setup
-from samebits.bits.seeded import Seeded
+from samebits import InputError, assert_same_bits
+from samebits.core.bits.seeded import Seeded
+from samebits.core.machine import vllm_setup
+from samebits.models.parity import reference as references
+from samebits.models.parity.judging import first_parting, judge_bytes, judge_rounding
+from samebits.models.parity.recorder import Recorder
+from samebits.models.parity.reference import Reference, Script, run_reference
+from samebits.models.parity.taps import find_stack
+from samebits.models.parity.trace import Rows, trace_from_bytes, trace_to_bytes
 from samebits.models.pretrained import load_causal_model
 from samebits.models.saving import save_seeded_decoder
-from samebits.parity import reference as references
-from samebits.parity.judging import first_parting, judge_bytes, judge_rounding
-from samebits.parity.recorder import Recorder
-from samebits.parity.reference import Reference, Script, run_reference
-from samebits.parity.taps import find_stack
-from samebits.parity.trace import Rows, trace_from_bytes, trace_to_bytes
 
 SCRIPT = Script([Seeded(length).integers(3, 511, (length,)).tolist() for length in (30, 9)], decoded=2)
 

@@ -9,12 +9,12 @@ import torch
 import toy_captures
 from commands import COMMAND, environment, samebits
 from samebits import InputError, Result, draft_distribution
-from samebits.errors import DamagedData
-from samebits.replay.drafters import FunctionDrafter
-from samebits.replay.population import Population
-from samebits.replay.run import Replay
-from samebits.replay.scoring import Policy
-from samebits.replay.store import Capture
+from samebits.core.errors import DamagedData
+from samebits.jobs.capture.store import Capture
+from samebits.jobs.replay.drafters import FunctionDrafter
+from samebits.jobs.replay.population import Population
+from samebits.jobs.replay.run import Replay
+from samebits.jobs.replay.scoring import Policy
 
 SIZE = 40
 P, LOGITS = toy_captures.chain(SIZE, "target", 4), toy_captures.chain(SIZE, "target", 3).log()

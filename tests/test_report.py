@@ -10,10 +10,10 @@ import torch
 
 from commands import ROOT, samebits
 from samebits import Result, find_difference
-from samebits.bits.picture import illustrated
-from samebits.report.page import report_html
-from samebits.report.receipt import ReceiptWriter
-from samebits.verdict import Outcome, Status
+from samebits.core.bits.picture import illustrated
+from samebits.core.verdict import Outcome, Status
+from samebits.jobs.receipt.page import report_html
+from samebits.jobs.receipt.writer import ReceiptWriter
 
 MARKUP = '</pre><script>document.title="run"</script><img src="x.png" onerror="document.title=1">{{ 7 * 7 }}\x1b\udc80'
 FIRST_RECEIPT = ROOT / "tests/stored/receipt-1.json"

@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 
 import toy_captures
 from commands import ROOT, environment
-from samebits.replay.chaining import free_running
-from samebits.replay.drafters import select_from
-from samebits.replay.figures import METRICS, ONE, TargetRows
-from samebits.replay.intervals import estimates
-from samebits.replay.population import Population, clusters_of
-from samebits.replay.scores import score
+from samebits.jobs.replay.chaining import free_running
+from samebits.jobs.replay.drafters import select_from
+from samebits.jobs.replay.figures import METRICS, ONE, TargetRows
+from samebits.jobs.replay.intervals import estimates
+from samebits.jobs.replay.population import Population, clusters_of
+from samebits.jobs.replay.scores import score
 
 SIZE, DEPTH = 3, 2
 P = toy_captures.chain(SIZE, "target")

@@ -1,7 +1,7 @@
 """The soak counts what goes wrong, and says where."""
 
 from commands import samebits
-from samebits.checks.soak import WORK, Soak
+from samebits.jobs.card.soak import WORK, Soak
 
 
 def test_a_byte_that_stays_wrong_is_counted_in_every_pass():

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 import samebits
 from samebits import InputError, Subject
-from samebits.checks.catalogue import CHECKS
-from samebits.checks.judge import Judge
-from samebits.checks.shipped import FAULTS, controls, is_caught, subjects_of
+from samebits.harness.checks.catalogue import CHECKS
+from samebits.harness.judge import Judge
+from samebits.jobs.suites.shipped import FAULTS, controls, is_caught, subjects_of
 
 
 def floats(rows, generator):

@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 
 import oracles
 from samebits import Fp8Table, InputError, assert_same_bits
-from samebits.bits.seeded import Seeded
-from samebits.files.frozen import read_frozen
-from samebits.table.samples import PREFIX, SampleTable
+from samebits.core.bits.seeded import Seeded
+from samebits.inference.table.samples import PREFIX, SampleTable
+from samebits.jobs.suites.frozen import read_frozen
 
 ROWS = Seeded("table").words((32, 5), torch.float8_e4m3fn)
 

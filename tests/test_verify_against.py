@@ -12,9 +12,9 @@ import quantizers
 from commands import samebits
 from quantizers import SMOL, projections, write_checkpoint, write_model
 from samebits import InputError, Result, Verdict
-from samebits.bits.seeded import Seeded
-from samebits.checkpoints.settings import changed_settings
-from samebits.checkpoints.verification import verify
+from samebits.core.bits.seeded import Seeded
+from samebits.jobs.verify.settings import changed_settings
+from samebits.jobs.verify.verification import verify
 from samebits.models.pretrained import load_pretrained
 
 pytestmark = pytest.mark.xdist_group("calibration")

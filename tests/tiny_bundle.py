@@ -9,8 +9,8 @@ import pytest
 
 from commands import COMMAND, Run, environment
 from samebits import DamagedData, InputError, Result, assert_same_bits, load_bundle, write_bundle
-from samebits.bundles import packing
-from samebits.checkpoints.verification import verify
+from samebits.inference.bundles import packing
+from samebits.jobs.verify.verification import verify
 from samebits.models.looped import SMALL, seeded_model
 from samebits.models.saving import save_model, save_seeded_component
 

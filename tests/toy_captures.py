@@ -2,9 +2,9 @@
 
 import torch
 
-from samebits.bits.seeded import Seeded
-from samebits.replay.records import Manifest, SequenceData, SequenceInfo, Target, tapped_positions, tokens_digest
-from samebits.replay.store import write_capture
+from samebits.core.bits.seeded import Seeded
+from samebits.jobs.capture.records import Manifest, SequenceData, SequenceInfo, Target, tapped_positions, tokens_digest
+from samebits.jobs.capture.store import write_capture
 
 
 def chain(size, label, sharpness=2):

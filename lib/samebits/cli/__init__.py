@@ -8,7 +8,7 @@ import typer
 
 import samebits
 from samebits.cli import bench, capture, card, check, compare, diff, fleet, freeze, pack, parity, replay, verify
-from samebits.workers import collect_garbage_rarely
+from samebits.core.workers import collect_garbage_rarely
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -14,11 +14,11 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import progress_bar, say
-from samebits.errors import InputError
-from samebits.verdict import Result, Status
+from samebits.core.errors import InputError
+from samebits.core.verdict import Result, Status
 
 if TYPE_CHECKING:
-    from samebits.report.receipt import ReceiptWriter
+    from samebits.jobs.receipt.writer import ReceiptWriter
 
 _RUNS_OF_A_BASELINE = {"cpu": 7, "cuda": 3}
 
@@ -40,13 +40,13 @@ def bench(
     from samebits.cli.judging import Watch, judging
 
     with judging("bench", file or "samebits' own benchmarks", out) as (result, writer):
-        from samebits.card.devices import choose_device, require_first_card
-        from samebits.card.guard import Guard
-        from samebits.card.identity import describe_machine, source_digests
-        from samebits.card.lock import NotSolo
-        from samebits.card.settings import read_settings
-        from samebits.files.python_files import require_file
-        from samebits.report import gate
+        from samebits.core.files.python_files import require_file
+        from samebits.core.machine.devices import choose_device, require_first_card
+        from samebits.core.machine.identity import describe_machine, source_digests
+        from samebits.jobs.bench import gate
+        from samebits.jobs.guard.lock import NotSolo
+        from samebits.jobs.guard.settings import read_settings
+        from samebits.jobs.guard.solo import Guard
 
         choice, watch = choose_device(device), Watch(Guard(read_settings(config), lock_fd), result, writer)
         result.gaps += filter(None, [choice.gap])
@@ -83,9 +83,9 @@ def measure(
     file: str | None, device: str, patience: float, on_tick: Callable[[], None], writer: ReceiptWriter | None = None
 ) -> Result:
     """One pytest process. Its outcomes hold times, which no baseline has judged yet."""
-    from samebits import paths
-    from samebits.cli.suite_run import Lane, SuiteRun
-    from samebits.verdict import REFUSED
+    from samebits.core import paths
+    from samebits.core.verdict import REFUSED
+    from samebits.jobs.suites.run import Lane, SuiteRun
 
     result = Result("bench", device)
 
@@ -118,9 +118,9 @@ def _require_writable(folder: Path) -> None:
 
 
 def _store(path: Path, model: str, libraries: dict[str, str], result: Result) -> None:
-    from samebits.files.atomic import write_atomically
-    from samebits.files.documents import serialize
-    from samebits.report.gate import Baseline, entries_of
+    from samebits.core.files.atomic import write_atomically
+    from samebits.core.files.documents import serialize
+    from samebits.jobs.bench.gate import Baseline, entries_of
 
     write_atomically(path, serialize(Baseline(model=model, libraries=libraries, entries=entries_of(result))))
 

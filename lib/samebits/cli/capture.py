@@ -9,7 +9,7 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import progress_bar, refusing_bad_input, say
-from samebits.errors import DamagedData, InputError
+from samebits.core.errors import DamagedData, InputError
 
 
 def capture(
@@ -34,12 +34,12 @@ def capture(
     with refusing_bad_input():
         import torch
 
-        from samebits.card.devices import usable_device
+        from samebits.core.files.prompts import read_prompts
+        from samebits.core.machine.devices import usable_device
+        from samebits.inference.draft.distribution import require_policy
+        from samebits.jobs.capture.sampling import Sampler
+        from samebits.jobs.capture.store import require_free, write_capture
         from samebits.models.pretrained import load_pretrained
-        from samebits.replay.distribution import require_policy
-        from samebits.replay.prompts import read_prompts
-        from samebits.replay.sampling import Sampler
-        from samebits.replay.store import require_free, write_capture
 
         require_policy(top_ids, temperature)
         require_free(out)

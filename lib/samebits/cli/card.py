@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 from samebits.cli import options
 from samebits.cli.options import Scope
 from samebits.cli.terminal import progress_bar, say
-from samebits.errors import InputError
-from samebits.verdict import Result
+from samebits.core.errors import InputError
+from samebits.core.verdict import Result
 
 if TYPE_CHECKING:
     from samebits.cli.judging import Watch
-    from samebits.report.receipt import ReceiptWriter
+    from samebits.jobs.receipt.writer import ReceiptWriter
 
 _MOST_LANES_A_SCOPE = 5
 
@@ -38,11 +38,11 @@ def card(
     from samebits.cli.judging import Watch, judging
 
     with judging("card", "not yet chosen", out) as (result, writer):
-        from samebits import vllm_setup
-        from samebits.card.devices import choose_device, require_first_card
-        from samebits.card.guard import Guard
-        from samebits.card.identity import describe_machine, source_digests
-        from samebits.card.settings import read_settings
+        from samebits.core.machine import vllm_setup
+        from samebits.core.machine.devices import choose_device, require_first_card
+        from samebits.core.machine.identity import describe_machine, source_digests
+        from samebits.jobs.guard.settings import read_settings
+        from samebits.jobs.guard.solo import Guard
 
         _require_valid_filter(keyword)
         watch = Watch(Guard(read_settings(config), lock_fd), result, writer)
@@ -75,7 +75,7 @@ def card(
 
 
 def _run_soak(result: Result, watch: Watch, minutes: float, device: str, patience: float) -> None:
-    from samebits.cli.suite_run import Lane, SuiteRun
+    from samebits.jobs.suites.run import Lane, SuiteRun
 
     def on_tick() -> None:
         show_progress(time.monotonic() - started, 60 * minutes)
@@ -115,9 +115,9 @@ def _run_suites(
     import torch
 
     from samebits.cli.judging import process_facts
-    from samebits.cli.suite_run import Lane, SuiteRun
-    from samebits.report.speed import speed_summary
-    from samebits.vllm_setup import environment_for
+    from samebits.core.machine.vllm_setup import environment_for
+    from samebits.jobs.card.speed import speed_summary
+    from samebits.jobs.suites.run import Lane, SuiteRun
 
     filters = [] if keyword is None else [f"-k={keyword}"]
 

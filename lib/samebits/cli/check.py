@@ -9,7 +9,7 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import progress_bar, say
-from samebits.verdict import Outcome, verdict_of
+from samebits.core.verdict import Outcome, verdict_of
 
 
 def check(
@@ -30,11 +30,11 @@ def check(
     from samebits.cli.judging import judging, process_facts
 
     with judging("check", target, out) as (result, writer), progress_bar("checking") as show_progress:
-        from samebits.card.devices import choose_device
-        from samebits.card.identity import describe_machine, source_digests
-        from samebits.checks.isolation import Judgement, judge_apart
-        from samebits.checks.judge import Job, scope_gaps, scope_of
-        from samebits.files.python_files import split_target
+        from samebits.core.files.python_files import split_target
+        from samebits.core.machine.devices import choose_device
+        from samebits.core.machine.identity import describe_machine, source_digests
+        from samebits.harness.judge import Job, scope_gaps, scope_of
+        from samebits.jobs.check.isolation import Judgement, judge_apart
 
         (file, name), choice = split_target(target), choose_device(device)
         result.scope, result.gaps = scope_of(target, choice.device), scope_gaps(choice.gap, case)

@@ -9,8 +9,8 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import refusing_bad_input, say
-from samebits.errors import InputError
-from samebits.verdict import Result
+from samebits.core.errors import InputError
+from samebits.core.verdict import Result
 
 
 def compare(
@@ -21,7 +21,7 @@ def compare(
 ) -> None:
     """Show which results changed between receipts, beside what changed in card, driver and libraries."""
     from samebits.cli.judging import judging
-    from samebits.report import comparison
+    from samebits.jobs.compare import comparison
 
     with refusing_bad_input():  # before the frame clears --out
         if any(out.resolve() == (run.parent if run.name == "receipt.json" else run).resolve() for run in runs):

@@ -20,7 +20,7 @@ def diff(
     from samebits.cli.judging import judging
 
     with judging("diff", f"the tensors of {a} and {b}", out) as (result, _), progress_bar("comparing") as progress:
-        from samebits.files.diff import diff as compare
+        from samebits.jobs.diff import diff as compare
 
         for outcome in compare(a, b, progress):
             result.outcomes.append(outcome)

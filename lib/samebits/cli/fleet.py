@@ -11,11 +11,11 @@ import typer
 from samebits.cli import options
 from samebits.cli.compare import show_runs
 from samebits.cli.terminal import progress_bar, say
-from samebits.errors import InputError
-from samebits.verdict import Outcome, Result
+from samebits.core.errors import InputError
+from samebits.core.verdict import Outcome, Result
 
 if TYPE_CHECKING:
-    from samebits.cluster import Seat
+    from samebits.jobs.fleet.cluster import Seat
 
 
 def fleet(
@@ -37,7 +37,7 @@ def fleet(
     from samebits.cli.judging import judging
 
     with judging("fleet", "no card yet", out) as (result, writer):
-        from samebits import cluster
+        from samebits.jobs.fleet import cluster
 
         if find_spec("ray") is None:
             raise InputError("the fleet needs Ray: install samebits with its `ray` extra")
@@ -84,7 +84,7 @@ def _gather(result: Result, seat: Seat) -> None:
 
 
 def _compare(result: Result, seats: list[Seat]) -> None:
-    from samebits.report.comparison import compare
+    from samebits.jobs.compare.comparison import compare
 
     receipts = {seat.name: seat.receipt for seat in seats if seat.receipt}
     if scopes := sorted({receipt["scope"] for receipt in receipts.values()}):

@@ -6,14 +6,14 @@ import tempfile
 from pathlib import Path
 
 from samebits.cli.terminal import refusing_bad_input, say
-from samebits.errors import InputError
-from samebits.verdict import Result
+from samebits.core.errors import InputError
+from samebits.core.verdict import Result
 
 
 def freeze() -> None:
     """Rewrite the suites' frozen digests from this machine's CPU. For changes to samebits itself."""
-    from samebits.cli.suite_run import Lane, SuiteRun
-    from samebits.files.frozen import read_frozen, write_frozen
+    from samebits.jobs.suites.frozen import read_frozen, write_frozen
+    from samebits.jobs.suites.run import Lane, SuiteRun
 
     result = Result("freeze", "cpu")
     with refusing_bad_input(), tempfile.TemporaryDirectory(prefix="samebits-") as scratch:

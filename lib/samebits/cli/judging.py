@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from samebits.card.lock import NotSolo
 from samebits.cli.terminal import explain, refusing_bad_input, show
-from samebits.errors import InputError
-from samebits.report.receipt import ReceiptWriter
-from samebits.verdict import Result
+from samebits.core.errors import InputError
+from samebits.core.verdict import Result
+from samebits.jobs.guard.lock import NotSolo
+from samebits.jobs.receipt.writer import ReceiptWriter
 
 if TYPE_CHECKING:
-    from samebits.card.guard import Guard
+    from samebits.jobs.guard.solo import Guard
 
 _SECONDS_BETWEEN_INSPECTIONS = 0.25
 _SECONDS_BETWEEN_UPDATES = 5
@@ -78,7 +78,7 @@ class Watch:
 
 def process_facts(processes: list[dict[str, Any]]) -> dict[str, Any]:
     """The receipt's sections on what the workers loaded and used."""
-    from samebits.card.identity import extension_digests
+    from samebits.core.machine.identity import extension_digests
 
     peaks = {key: max((p[key] for p in processes), default=0) for key in ("peak_resident_bytes", "peak_card_bytes")}
     return peaks | {"extensions": extension_digests(path for process in processes for path in process["extensions"])}

@@ -29,8 +29,8 @@ def pack(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with refusing_bad_input(), progress_bar("packing") as progress:
-            from samebits.bundles.packing import write_bundle
-            from samebits.card.devices import usable_device
+            from samebits.core.machine.devices import usable_device
+            from samebits.inference.bundles.packing import write_bundle
 
             written = write_bundle(
                 model, out, component=component, group_size=group_size, dtype=dtype, revision=revision,

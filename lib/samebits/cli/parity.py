@@ -14,8 +14,8 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import progress_bar, say
-from samebits.errors import InputError
-from samebits.verdict import Outcome, Result, Status
+from samebits.core.errors import InputError
+from samebits.core.verdict import Outcome, Result, Status
 
 
 class Side(StrEnum):
@@ -51,10 +51,10 @@ def parity(
     sides = [str(side) for side in Side if side in (against or ([] if bundle else [Side.transformers]))]
     sides += ["twin"] * (bundle is not None)  # last, since the bundle stays installed
     with judging("parity", f"{model} in vLLM against {', '.join(sides)}", out) as (result, _):
-        from samebits import vllm_setup
-        from samebits.card.devices import choose_device, require_first_card
-        from samebits.card.identity import describe_machine, source_digests
-        from samebits.files.model_files import find_folder
+        from samebits.core.files.model_files import find_folder
+        from samebits.core.machine import vllm_setup
+        from samebits.core.machine.devices import choose_device, require_first_card
+        from samebits.core.machine.identity import describe_machine, source_digests
         from samebits.models.pretrained import require_dtype
 
         require_dtype(dtype)
@@ -89,15 +89,15 @@ def _engine_argument(text: str) -> tuple[str, Any]:
 
 def _follow(job: dict[str, Any], result: Result, patience: float) -> None:
     from samebits.cli.judging import process_facts
-    from samebits.vllm_setup import environment_for
-    from samebits.workers import POLL_SECONDS, Worker
+    from samebits.core.machine.vllm_setup import environment_for
+    from samebits.core.workers import POLL_SECONDS, Worker
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= environment_for(job["device"])
     stages, finished, total = ["starting"], False, len(job["against"]) + 2 + ("transformers" in job["against"])
     with (
         Worker(
-            lambda events: ["-m", "samebits.engine.parity_job", events, json.dumps(job)], patience, environment
+            lambda events: ["-m", "samebits.jobs.parity.worker", events, json.dumps(job)], patience, environment
         ) as child,
         progress_bar("comparing") as progress,
     ):

@@ -9,8 +9,8 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import progress_bar, say
-from samebits.errors import DamagedData, InputError
-from samebits.verdict import Outcome, Status
+from samebits.core.errors import DamagedData, InputError
+from samebits.core.verdict import Outcome, Status
 
 
 def replay(
@@ -46,20 +46,20 @@ def replay(
     with judging("replay", scope, out) as (result, writer):
         import torch
 
-        from samebits.card.devices import choose_device
-        from samebits.card.guard import Guard
-        from samebits.card.identity import describe_machine, describe_process, source_digests
-        from samebits.card.settings import read_settings
         from samebits.cli.acceptance_table import show_acceptance
-        from samebits.files.atomic import write_atomically
-        from samebits.files.documents import serialize
-        from samebits.replay.distribution import require_policy
-        from samebits.replay.drafters import load_drafter
-        from samebits.replay.freezing import read_frozen
-        from samebits.replay.population import Population
-        from samebits.replay.run import INTACT, Replay
-        from samebits.replay.scoring import Policy
-        from samebits.replay.store import Capture
+        from samebits.core.files.atomic import write_atomically
+        from samebits.core.files.documents import serialize
+        from samebits.core.machine.devices import choose_device
+        from samebits.core.machine.identity import describe_machine, describe_process, source_digests
+        from samebits.inference.draft.distribution import require_policy
+        from samebits.jobs.capture.store import Capture
+        from samebits.jobs.guard.settings import read_settings
+        from samebits.jobs.guard.solo import Guard
+        from samebits.jobs.replay.drafters import load_drafter
+        from samebits.jobs.replay.freezing import read_frozen
+        from samebits.jobs.replay.population import Population
+        from samebits.jobs.replay.run import INTACT, Replay
+        from samebits.jobs.replay.scoring import Policy
 
         if freeze:
             _require_freezable(freeze, limit)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import typer
 
-from samebits.errors import InputError
-from samebits.verdict import Result, Status, Verdict
+from samebits.core.errors import InputError
+from samebits.core.verdict import Result, Status, Verdict
 
 _OUTCOMES_SHOWN = 40
 _ELSEWHERE = ": choose another folder"

@@ -10,7 +10,7 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import progress_bar, say
-from samebits.verdict import Result
+from samebits.core.verdict import Result
 
 _TENSORS_SHOWN = 5
 
@@ -29,8 +29,8 @@ def verify(
     from samebits.cli.judging import judging
 
     with judging("verify", checkpoint, out) as (result, _):
-        from samebits.card.devices import choose_device
-        from samebits.checkpoints import verification
+        from samebits.core.machine.devices import choose_device
+        from samebits.jobs.verify import verification
 
         choice = choose_device(device if against else device or "cpu")  # hashing needs no card
         result.gaps += filter(None, [choice.gap])

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from samebits.bits.elements import dtype_name
-from samebits.bits.seeded import Seeded
-from samebits.checks.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
-from samebits.checks.subject import Subject
 from samebits.contracts._subjects import Claims, KnownFailures, positive_ints, subject_of, weight_dtypes
+from samebits.core.bits.elements import dtype_name
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
+from samebits.harness.subject import Subject
 
 Select = Callable[[torch.Tensor, int, float], tuple[torch.Tensor, torch.Tensor]]
 

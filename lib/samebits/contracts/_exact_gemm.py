@@ -7,8 +7,8 @@ from enum import StrEnum
 
 import torch
 
-from samebits.bits.seeded import Seeded, powers_of_two
 from samebits.contracts._int4_data import exact_bits, random_nibbles
+from samebits.core.bits.seeded import Seeded, powers_of_two
 
 _SPARSE_ENTRIES = 8
 _WIDEST_SUM_BITS = 16  # leaves float32 room for a kernel that adds an offset to the codes and takes it off later

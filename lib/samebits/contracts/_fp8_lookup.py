@@ -12,14 +12,14 @@ from pathlib import Path
 
 import torch
 
-from samebits.bits.compare import find_difference
-from samebits.bits.difference import Difference
-from samebits.bits.seeded import Seeded
-from samebits.checks.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
-from samebits.checks.subject import Subject
-from samebits.checks.values import Snapshot, first_difference, one_nan
 from samebits.contracts._subjects import Claims, KnownFailures, one_of, subject_of
-from samebits.table.samples import PREFIX, SampleTable
+from samebits.core.bits.compare import find_difference
+from samebits.core.bits.difference import Difference
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
+from samebits.harness.subject import Subject
+from samebits.harness.values import Snapshot, first_difference, one_nan
+from samebits.inference.table.samples import PREFIX, SampleTable
 
 OpenTable = Callable[[Path, str, torch.device], Function]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from samebits.bits.seeded import Seeded, significant_bits
+from samebits.core.bits.seeded import Seeded, significant_bits
 
 SHORT_NAME = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _ELEMENTS_AT_ONCE = 1 << 20

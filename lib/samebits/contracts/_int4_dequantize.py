@@ -9,14 +9,14 @@ from itertools import product
 
 import torch
 
-from samebits.bits.seeded import Seeded
-from samebits.checks.scenario import Case, Contract, Function, Purpose, Scenario
-from samebits.checks.subject import Subject
-from samebits.checks.values import one_zero
 from samebits.contracts._int4_data import SHORT_NAME, dense_weight, exact_bits, paired, random_nibbles
 from samebits.contracts._subjects import Claims, KnownFailures, positive_ints, subject_of, weight_dtypes
-from samebits.packed.samples import exponent_range
-from samebits.packed.weight import WEIGHT_DTYPES, PackedWeight
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.scenario import Case, Contract, Function, Purpose, Scenario
+from samebits.harness.subject import Subject
+from samebits.harness.values import one_zero
+from samebits.inference.packed.samples import exponent_range
+from samebits.inference.packed.weight import WEIGHT_DTYPES, PackedWeight
 
 _TALL = (1, 2, 3, 16, 17, 64, 65, 257, 1025, 4097)
 _LARGE = ((4097, (1, 5)), (14336, (1, 33)), (65537, (2,)), (64, (65537,)), (5632, (2048,)), (2048, (11264,)))

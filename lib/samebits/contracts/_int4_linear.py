@@ -9,14 +9,14 @@ from itertools import product
 
 import torch
 
-from samebits.bits.seeded import Seeded
-from samebits.checks.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
-from samebits.checks.subject import Subject
-from samebits.checks.values import Snapshot, one_zero
 from samebits.contracts._exact_gemm import Gemm, Kind
 from samebits.contracts._int4_data import SHORT_NAME, dense_weight
 from samebits.contracts._subjects import Claims, KnownFailures, one_of, positive_ints, subject_of, weight_dtypes
-from samebits.errors import InputError
+from samebits.core.bits.seeded import Seeded
+from samebits.core.errors import InputError
+from samebits.harness.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
+from samebits.harness.subject import Subject
+from samebits.harness.values import Snapshot, one_zero
 
 Prepare = Callable[[torch.Tensor, torch.Tensor, int], Function]
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from samebits.bits.compare import find_difference
-from samebits.bits.difference import Difference
-from samebits.bits.seeded import Seeded
-from samebits.checks.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
-from samebits.checks.subject import Subject
-from samebits.checks.values import Snapshot
 from samebits.contracts._subjects import Claims, KnownFailures, subject_of
-from samebits.table.config import NGramConfig
+from samebits.core.bits.compare import find_difference
+from samebits.core.bits.difference import Difference
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
+from samebits.harness.subject import Subject
+from samebits.harness.values import Snapshot
+from samebits.inference.table.config import NGramConfig
 
 Build = Callable[[NGramConfig, torch.device], Function]
 

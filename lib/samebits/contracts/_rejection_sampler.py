@@ -13,11 +13,11 @@ from functools import cached_property, partial
 
 import torch
 
-from samebits.bits.seeded import Seeded
-from samebits.checks.scenario import Case, Contract, Function, Inputs, Purpose, Scenario
-from samebits.checks.subject import Subject
-from samebits.checks.values import Fault, Snapshot
 from samebits.contracts._subjects import Claims, KnownFailures, subject_of
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.scenario import Case, Contract, Function, Inputs, Purpose, Scenario
+from samebits.harness.subject import Subject
+from samebits.harness.values import Fault, Snapshot
 
 Verify = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Generator], torch.Tensor]
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from samebits.bits.seeded import Seeded
-from samebits.checks.scenario import Case, Contract, Function, Purpose, Scenario
-from samebits.checks.subject import Subject
 from samebits.contracts._int4_data import SHORT_NAME, paired
 from samebits.contracts._int4_dequantize import random_weight
 from samebits.contracts._subjects import Claims, KnownFailures, subject_of
-from samebits.packed.weight import PackedWeight
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.scenario import Case, Contract, Function, Purpose, Scenario
+from samebits.harness.subject import Subject
+from samebits.inference.packed.weight import PackedWeight
 
 Load = Callable[[Iterator[tuple[int, PackedWeight]]], PackedWeight]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from samebits.checks.scenario import THRESHOLD_ROWS, Contract, Purpose, Scenario
-from samebits.checks.subject import Subject
-from samebits.errors import InputError
-from samebits.packed.weight import WEIGHT_DTYPES
+from samebits.core.errors import InputError
+from samebits.harness.scenario import THRESHOLD_ROWS, Contract, Purpose, Scenario
+from samebits.harness.subject import Subject
+from samebits.inference.packed.weight import WEIGHT_DTYPES
 
 Claims = Collection[str]
 KnownFailures = Mapping[str, str] | None

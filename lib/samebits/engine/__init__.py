@@ -6,4 +6,4 @@ from samebits.engine.client import probes as probes
 from samebits.engine.launch import EXTENSION as EXTENSION
 from samebits.engine.launch import running_engine as running_engine
 from samebits.engine.vllm_capture import VllmCapture as VllmCapture
-from samebits.parity.trace import Rows as Rows
+from samebits.models.parity.trace import Rows as Rows

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from samebits.errors import DamagedData, InputError
-from samebits.files.model_files import find_folder
-from samebits.parity.trace import Rows, Trace, trace_from_bytes, trace_to_bytes
+from samebits.core.errors import DamagedData, InputError
+from samebits.core.files.model_files import find_folder
+from samebits.models.parity.trace import Rows, Trace, trace_from_bytes, trace_to_bytes
 
 Folder = str | os.PathLike[str]
 

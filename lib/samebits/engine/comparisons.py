@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from samebits.core.verdict import Outcome, Status
 from samebits.engine.client import Folder, Probes, install_bundle, probes
-from samebits.parity.judging import judge_bytes, judge_rounding
-from samebits.parity.reference import Reference, Script
-from samebits.parity.trace import Trace
-from samebits.verdict import Outcome, Status
+from samebits.models.parity.judging import judge_bytes, judge_rounding
+from samebits.models.parity.reference import Reference, Script
+from samebits.models.parity.trace import Trace
 
 
 def graph_sizes(script: Script) -> list[int]:

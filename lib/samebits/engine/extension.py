@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from samebits import vllm_setup
-from samebits.bundles.loading import Bundle, load_bundle
+from samebits.core.errors import DamagedData, InputError
+from samebits.core.files.model_files import find_folder
+from samebits.core.machine import vllm_setup
 from samebits.engine import ouro, packed
 from samebits.engine.probing import Session, loops_of, plain_operations
-from samebits.errors import DamagedData, InputError
-from samebits.files.model_files import find_folder
-from samebits.parity.recorder import Recorder
-from samebits.parity.taps import first_site, is_attention
-from samebits.parity.trace import trace_from_bytes, trace_to_bytes
+from samebits.inference.bundles.loading import Bundle, load_bundle
+from samebits.models.parity.recorder import Recorder
+from samebits.models.parity.taps import first_site, is_attention
+from samebits.models.parity.trace import trace_from_bytes, trace_to_bytes
 
 ouro.register()  # a worker in a process of its own imports this module before it loads the model
 Reply = dict[str, Any]

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu_worker import Worker as GpuWorker
 
 from samebits.engine.launch import GRAPH_TOKENS
 from samebits.engine.probing import loops_of
-from samebits.parity.taps import tapped
+from samebits.models.parity.taps import tapped
 
 
 class SiteCopies:

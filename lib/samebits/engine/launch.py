@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from samebits import vllm_setup
-from samebits.errors import InputError
-from samebits.files.model_files import find_folder, read_settings
+from samebits.core.errors import InputError
+from samebits.core.files.model_files import find_folder, read_settings
+from samebits.core.machine import vllm_setup
 
 EXTENSION = "samebits.engine.extension.WorkerExtension"
 GRAPH_TOKENS = "samebits_graph_tokens"  # in `additional_config`: the largest step that probes are captured for

@@ -15,10 +15,10 @@ from typing import Any
 import safetensors
 import torch
 
+from samebits.core.files.tensor_files import tensor_files
 from samebits.engine.launch import import_vllm
-from samebits.files.tensor_files import tensor_files
-from samebits.table.config import NGramConfig
-from samebits.table.samples import sample_config
+from samebits.inference.table.config import NGramConfig
+from samebits.inference.table.samples import sample_config
 
 STORAGES = {"device": {"cpu_offload": False}, "pinned": {"cpu_offload": True}, "disk": {"disk_offload": True}}
 _IDS_AT_ONCE = 1 << 14

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.models.qwen3 import Qwen3MLP, Qwen3Model
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
-from samebits.packed.linear import in_loop
+from samebits.inference.packed.linear import in_loop
 
 
 class OuroConfig(transformers.PreTrainedConfig):

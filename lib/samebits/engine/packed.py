@@ -12,13 +12,13 @@ import torch
 from torch import nn
 from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
 
-from samebits.bundles.loading import Bundle
-from samebits.errors import InputError
-from samebits.packed import reference
-from samebits.packed.dispatch import require_fit
-from samebits.packed.groups import GroupWeights, projection_groups
-from samebits.packed.linear import PackedLinear
-from samebits.packed.weight import PackedWeight
+from samebits.core.errors import InputError
+from samebits.inference.bundles.loading import Bundle
+from samebits.inference.packed import reference
+from samebits.inference.packed.dispatch import require_fit
+from samebits.inference.packed.groups import GroupWeights, projection_groups
+from samebits.inference.packed.linear import PackedLinear
+from samebits.inference.packed.weight import PackedWeight
 
 
 class _WithWeight:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from samebits.errors import InputError
-from samebits.parity.recorder import Recorder
-from samebits.parity.taps import LOGITS, tapped
-from samebits.parity.trace import Trace
+from samebits.core.errors import InputError
+from samebits.models.parity.recorder import Recorder
+from samebits.models.parity.taps import LOGITS, tapped
+from samebits.models.parity.trace import Trace
 
 
 def loops_of(worker: Any) -> int:

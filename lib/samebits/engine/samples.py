@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from samebits.bits.seeded import Seeded
+from samebits.core.bits.seeded import Seeded
 from samebits.engine.client import call
 from samebits.engine.comparisons import Comparisons, graph_sizes
 from samebits.engine.launch import import_vllm, running_engine
 from samebits.models.looped import SMALL, seeded_model
+from samebits.models.parity.reference import Reference, Script, run_reference
 from samebits.models.saving import save_model, save_seeded_decoder
-from samebits.parity.reference import Reference, Script, run_reference
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from samebits.graphs.capture import CapturedStep, Output
+from samebits.harness.graphs.capture import CapturedStep, Output
 
 
 class VllmCapture(CapturedStep[Output]):

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samebits.bits.seeded import Seeded
-from samebits.graphs.capture import CapturedStep
-from samebits.graphs.trace import current_trace
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.graphs.capture import CapturedStep
+from samebits.harness.graphs.trace import current_trace
 
 VOCABULARY, WIDTH, WINDOW, EXPERTS, EXPERTS_CHOSEN, DEPTH = 256, 64, 8, 6, 2, 3
 FROM_TARGET, FROM_DRAFT = 0, 1

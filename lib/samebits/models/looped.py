@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samebits.bits.seeded import Seeded
-from samebits.packed.dispatch import dense_twin
-from samebits.packed.groups import GroupWeights, pack_model
-from samebits.packed.linear import in_loop
-from samebits.packed.weight import pack
+from samebits.core.bits.seeded import Seeded
+from samebits.inference.packed.dispatch import dense_twin
+from samebits.inference.packed.groups import GroupWeights, pack_model
+from samebits.inference.packed.linear import in_loop
+from samebits.inference.packed.weight import pack
 
 # The keys and values that one layer has seen in one loop; empty at the start of a sequence.
 LayerCache = list[torch.Tensor]

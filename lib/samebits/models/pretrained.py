@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from samebits.errors import InputError
+from samebits.core.errors import InputError
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 

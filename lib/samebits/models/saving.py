@@ -7,14 +7,14 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from samebits.bits.elements import dtype_name
-from samebits.bits.seeded import Seeded
-from samebits.bundles.component import write_component
-from samebits.errors import InputError
-from samebits.files.atomic import write_json
-from samebits.files.model_files import open_model
+from samebits.core.bits.elements import dtype_name
+from samebits.core.bits.seeded import Seeded
+from samebits.core.errors import InputError
+from samebits.core.files.atomic import write_json
+from samebits.core.files.model_files import open_model
+from samebits.inference.bundles.component import write_component
+from samebits.inference.packed.groups import linear_groups
 from samebits.models.looped import LoopedConfig, LoopedModel, seeded_parameter
-from samebits.packed.groups import linear_groups
 
 _SETTINGS = {
     "total_ut_steps": "loops", "num_hidden_layers": "layers", "hidden_size": "hidden_size",

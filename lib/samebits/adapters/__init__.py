@@ -1,0 +1,1 @@
+"""Other people's kernels as subjects, one module for each library."""

@@ -1,0 +1,94 @@
+"""vLLM's INT4 kernels and its rejection sampler, in the form that the contracts take."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+
+from samebits.core.workers import finding_this_package
+from samebits.engine.launch import import_vllm
+from samebits.inference.packed.reference import join_nibbles
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
+_CANNOT_LOAD = ("unsupported toolchain", "UnsupportedPtxVersion", "no kernel image", "NoKernelImageForDevice")
+
+
+def _words(codes: torch.Tensor) -> torch.Tensor:
+    """int32 [K / 8, N], low nibble first."""
+    return join_nibbles((codes + 8).to(torch.uint8)).contiguous().view(torch.int32).t()
+
+
+def marlin(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> Layer:
+    import_vllm("cuda")
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.scalar_type import scalar_types
+
+    n, k = codes.shape
+    weight = ops.gptq_marlin_repack(_words(codes).contiguous(), k, n, 4)
+    tiled = marlin_utils.marlin_permute_scales(scales.t().contiguous(), k, n, group_size)
+    workspace = marlin_utils.marlin_make_workspace_new(codes.device)
+    return lambda x: ops.marlin_gemm(
+        x, None, weight, None, tiled, None, None, workspace, scalar_types.uint4b8, len(x), n, k, use_fp32_reduce=True
+    )
+
+
+def machete(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> Layer:
+    import_vllm("cuda")
+    from vllm import _custom_ops as ops
+    from vllm.scalar_type import scalar_types
+
+    weight = ops.machete_prepack_B(_words(codes), scales.dtype, scalar_types.uint4b8, scales.dtype)
+    by_group = scales.t().contiguous()
+    return lambda x: ops.machete_mm(x, weight, scalar_types.uint4b8, b_group_scales=by_group, b_group_size=group_size)
+
+
+@cache
+def why_unloadable(kernel: str) -> str | None:
+    """Tried in a child, since a kernel that fails to load spoils the next CUDA call of its process.
+
+    Any other failure gives None: the checks must meet it themselves.
+    """
+    if kernel == "machete" and torch.cuda.get_device_capability()[0] != 9:
+        return "it is built for Hopper cards only"
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, kernel], env=finding_this_package(), capture_output=True, text=True
+    )
+    causes = [line.strip() for line in child.stderr.splitlines() if any(words in line for words in _CANNOT_LOAD)]
+    return f"this driver cannot load it: {causes[0]}" if child.returncode and causes else None
+
+
+def verify_drafts(drafts: torch.Tensor, q: torch.Tensor, p: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    import_vllm(drafts.device.type)
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils as sampler
+
+    if drafts.is_cpu:  # Triton's interpreter has no libdevice
+        sampler.tldevice = SimpleNamespace(log1p=lambda x: sampler.tl.log(1 + x))
+
+    (requests, depth), device = drafts.shape, drafts.device
+    numbers, steps = (torch.arange(count, device=device, dtype=torch.int32) for count in (requests, depth + 1))
+    emitted, counts = sampler.rejection_sample(
+        target_logits=p.log().flatten(0, 1).contiguous(),
+        draft_logits_cache=SimpleNamespace(values=q.log().contiguous(), row_mapping=None),
+        draft_sampled=F.pad(drafts, (1, 0)).flatten(),  # each request starts with the token before its drafts
+        cu_num_logits=F.pad(numbers + 1, (1, 0)) * (depth + 1),
+        pos=steps.repeat(requests).long(),
+        idx_mapping=numbers,
+        expanded_idx_mapping=numbers.repeat_interleave(depth + 1),
+        expanded_local_pos=steps.repeat(requests),
+        temperature=torch.ones(requests, device=device),
+        seed=torch.randint(1 << 62, (requests,), generator=generator, device=device),
+        num_speculative_steps=depth,
+    )
+    return emitted.masked_fill(steps >= counts[:, None], -1)
+
+
+if __name__ == "__main__":
+    ones = torch.ones(128, 128, dtype=torch.bfloat16, device="cuda")
+    {"marlin": marlin, "machete": machete}[sys.argv[1]](ones.to(torch.int8), ones[:, :1], 128)(ones).sum().item()

@@ -1,1 +1,0 @@
-"""Other people's INT4 checkpoints, and the verification of any checkpoint against its source."""

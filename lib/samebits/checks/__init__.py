@@ -1,1 +1,0 @@
-"""Subjects, and the one list of checks that judges them."""

@@ -1,0 +1,1 @@
+"""What every other part builds on: bits, files, child processes, the machine and verdicts."""

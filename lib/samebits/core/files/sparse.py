@@ -1,0 +1,48 @@
+"""Writes safetensors files whose tensors are holes, so that a table of any size costs only the rows put into it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from samebits.core.files.atomic import naming
+from samebits.core.files.tensor_files import DTYPES, StoredTensor
+
+_NAME_OF = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def write_sparse_file(
+    path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
+) -> dict[str, StoredTensor]:
+    """Meta tensors become holes. As in the library's own files, wider types come first, so that all are aligned."""
+    entries, end = {}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+        entries[name] = {
+            "dtype": _NAME_OF[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": (end, end + tensor.nbytes),
+        }
+        end += tensor.nbytes
+    header = json.dumps({"__metadata__": dict(metadata), **entries} if metadata else entries).encode()
+    header += b" " * (-len(header) % 8)
+    with naming(path), path.open("xb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + end)
+
+    stored, offset = {}, 8 + len(header)
+    for name in entries:
+        tensor = tensors[name]
+        stored[name] = StoredTensor(path, tensor.dtype, tuple(tensor.shape), offset)
+        offset += tensor.nbytes
+        if not tensor.is_meta:
+            write_into(stored[name], 0, tensor)
+    return stored
+
+
+def write_into(stored: StoredTensor, first_element: int, values: torch.Tensor) -> None:
+    with naming(stored.path), stored.path.open("r+b") as file:
+        file.seek(stored.offset + first_element * stored.dtype.itemsize)
+        file.write(values.reshape(-1).view(torch.uint8).numpy().data)

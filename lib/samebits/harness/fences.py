@@ -1,0 +1,157 @@
+"""Buffers with known bytes around them, and a way to give such buffers to code that allocates its own."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from samebits.core.bits.elements import as_words, dtype_name
+from samebits.harness.interception import Interception
+from samebits.harness.values import Fault, tensors_in
+
+_FENCE_BYTES = 4096  # a multiple of every alignment that a kernel may look at
+_LONGEST_FENCE_BYTES = 1 << 20
+_ROWS_OF_A_TILE = 128
+_MOST_BYTES_FENCED = 1 << 30
+_M_PERTURB = -6
+
+_UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_WRITTEN = {
+    "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full",
+    "clone", "_to_copy",
+}  # fmt: skip
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """How many elements lie from the tensor's first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def span(tensor: torch.Tensor) -> torch.Tensor:
+    """Those elements as flat words, gaps included."""
+    return as_words(tensor.as_strided((extent(tensor),), (1,)))
+
+
+@dataclass
+class _Fenced:
+    role: str
+    backing: torch.Tensor
+    tensor: torch.Tensor
+    nbytes: int
+
+
+class Fences:
+    """Hands out tensors that look ordinary, with `fill` in the bytes before, after and (until written) inside."""
+
+    def __init__(self, fill: int) -> None:
+        self.fill = fill
+        self._fenced: list[_Fenced] = []
+        self.nbytes = 0
+
+    def like(self, model: torch.Tensor, device: torch.device, role: str) -> torch.Tensor:
+        nbytes = extent(model) * model.element_size()
+        row_bytes = model.element_size() * (model.shape[-1] if model.dim() > 1 else 1)
+        after = min(max(_FENCE_BYTES, _ROWS_OF_A_TILE * row_bytes), _LONGEST_FENCE_BYTES)
+        backing = torch.full((_FENCE_BYTES + nbytes + after,), self.fill, dtype=torch.uint8, device=device)
+        # A slice of the storage, not of the tensor: the storage offset stays 0, as correct code may assume.
+        storage = backing.untyped_storage()[_FENCE_BYTES:]
+        tensor = torch.empty(0, dtype=model.dtype, device=device).set_(storage, 0, model.shape, model.stride())
+        self._fenced.append(_Fenced(role, backing, tensor, nbytes))
+        self.nbytes += len(backing)
+        return tensor
+
+    def copy(self, source: torch.Tensor, device: torch.device, role: str = "an input") -> torch.Tensor:
+        source = source.resolve_conj().resolve_neg()
+        tensor = self.like(source, device, role)
+        span(tensor).copy_(span(source))
+        return tensor
+
+    def require_intact(self) -> None:
+        for entry in self._fenced:
+            tensor = entry.tensor
+            if extent(tensor) * tensor.element_size() > entry.nbytes:
+                continue  # it was resized into its fence, which is its right
+            sides = {"before the start": entry.backing[:_FENCE_BYTES].flip(0)}
+            sides["past the end"] = entry.backing[_FENCE_BYTES + entry.nbytes :]
+            for side, fence in sides.items():
+                if len(changed := (fence != self.fill).nonzero()):
+                    what = f"{entry.role}, {dtype_name(tensor.dtype)} {list(tensor.shape)}"
+                    raise Fault(f"it changed {len(changed):,} bytes, up to {int(changed[-1]) + 1:,} {side} of {what}")
+
+
+class FencedAllocations(Interception):
+    """While it is on, the buffers that code asks torch for come from `fences`."""
+
+    def __init__(self, fences: Fences) -> None:
+        super().__init__()
+        self._fences = fences
+
+    def intercept(self, func: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func.namespace not in ("aten", "prim") and (tensors := tensors_in((args, kwargs))):
+            # Stay on inside a custom op, which is where an extension allocates its output.
+            backend = torch.DispatchKey.CUDA if any(tensor.is_cuda for tensor in tensors) else torch.DispatchKey.CPU
+            with self:
+                return func.redispatch(torch.DispatchKeySet(backend), *args, **kwargs)
+        name = func.overloadpacket.__name__
+        if name in ("resize_", "resize_as_") and not args[0].untyped_storage().resizable():
+            args[0].set_(args[0].clone())
+        result = func(*args, **kwargs)
+        if (name in _UNWRITTEN or name in _WRITTEN) and "out" not in kwargs and _is_plain(result):
+            return self._fenced(result, written=name in _WRITTEN)
+        return result
+
+    def _fenced(self, tensor: torch.Tensor, written: bool) -> torch.Tensor:
+        # A pinned buffer must stay with its allocator, which tracks the copies still queued from it.
+        pinned = torch.cuda.is_initialized() and tensor.is_pinned()
+        if pinned or self._fences.nbytes + tensor.nbytes > _MOST_BYTES_FENCED:
+            if not written:
+                span(tensor).view(torch.uint8).fill_(self._fences.fill)
+            return tensor
+        make = self._fences.copy if written else self._fences.like
+        return make(tensor, tensor.device, "a buffer that it allocated")
+
+
+def _is_plain(tensor: Any) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return (tensor.is_cpu or tensor.is_cuda) and tensor.numel() > 0 and not (tensor.is_quantized or tensor.is_conj())
+
+
+@contextmanager
+def fresh_memory_holding(fill: int, device: torch.device) -> Iterator[None]:
+    """Reaches the allocations that bypass torch's dispatcher: numpy's, C's and those of compiled code."""
+    if device.type == "cuda":
+        soil_free_card_memory(fill, device)
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_PERTURB, 0x100 | (fill ^ 0xFF))  # glibc fills new blocks with the low byte's complement; 0 means off
+    try:
+        yield
+    finally:
+        mallopt(_M_PERTURB, 0)
+
+
+def soil_free_card_memory(fill: int, device: torch.device) -> None:
+    """Fill the blocks that torch's allocator holds ready, by taking each of them once."""
+    free: dict[int, list[int]] = {}
+    for segment in torch.cuda.memory_snapshot():
+        if tuple(segment["segment_pool_id"]) == (0, 0) and segment["device"] == torch.cuda.current_device():
+            sizes = [block["size"] for block in segment["blocks"] if block["state"] == "inactive"]
+            # Blocks of the small pool answer only requests of up to 1 MiB.
+            most = 1 << 20 if segment["segment_type"] == "small" else 1 << 62
+            free.setdefault(segment["stream"], []).extend(
+                min(most, size - at) for size in sizes for at in range(0, size, most)
+            )
+    torch.cuda.synchronize()
+    for stream, sizes in free.items():
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()):
+            taken = [
+                torch.full((size,), fill, dtype=torch.uint8, device=device) for size in sorted(sizes, reverse=True)
+            ]
+            del taken
+    torch.cuda.synchronize()

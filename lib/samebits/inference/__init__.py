@@ -1,0 +1,1 @@
+"""The inference library: packed INT4 weights, bundles, checkpoint formats, FP8 tables and the draft kernels."""

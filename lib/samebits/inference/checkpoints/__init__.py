@@ -1,0 +1,1 @@
+"""Readers of other tools' quantized checkpoints."""

@@ -1,0 +1,162 @@
+"""Installs packed weights in a model: every check first, and only then the change."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+from torch import nn
+
+from samebits.core.errors import InputError, some_of
+from samebits.inference.packed import reference
+from samebits.inference.packed.groups import GroupWeights, linear_groups
+from samebits.inference.packed.linear import PackedLinear, require_scaling
+from samebits.inference.packed.weight import PackedWeight
+
+_Groups = dict[str, dict[str, nn.Linear]]
+
+
+@dataclass(frozen=True)
+class Installation:
+    groups: int
+    bytes_held: int
+    bytes_released: int
+    left_dense: tuple[str, ...]  # linear layers outside every group, such as the output head
+    mode: str
+
+
+def install(
+    model: nn.Module, weights: Mapping[str, GroupWeights], *, loops: int = 1, mode: str = "dequantize"
+) -> Installation:
+    """Replace every projection with a PackedLinear. `loops` is how often the model runs its layers."""
+    groups = linear_groups(model)
+    _require_fit(groups, weights, loops)
+    _require_replaceable(model, groups)
+
+    replacements = {}
+    for group, members in groups.items():
+        entry = weights[group]
+        in_use = [entry.in_loop(loop) for loop in range(len(entry.loops) or 1)]
+        variants = [_per_member(weight, members) for weight, _ in in_use]
+        for name, linear in members.items():
+            parts = [variant[name] for variant in variants]
+            scalings = [scaling for _, scaling in in_use]
+            replacement = PackedLinear(parts if entry.loops else parts[0], linear.bias, scalings, mode=mode)
+            replacements[name] = replacement.train(linear.training)
+
+    released = _storage_bytes(linear.weight for members in groups.values() for linear in members.values())
+    held = _storage_bytes(buffer for layer in replacements.values() for buffer in layer.buffers())
+    for name, replacement in replacements.items():
+        model.set_submodule(name, replacement)
+    left_dense = tuple(name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    return Installation(len(groups), held, released, left_dense, mode)
+
+
+def dense_twin(model: nn.Module, weights: Mapping[str, GroupWeights], *, loop: int | None = None) -> nn.Module:
+    """A copy of a dense model with the dequantized weights and input scalings; with variants, those of one `loop`.
+
+    It shares no code with dispatch but the plain reference, so that it can serve as the oracle.
+    """
+    groups = linear_groups(model)
+    loops = max((len(entry.loops) for entry in weights.values() if isinstance(entry, GroupWeights)), default=0)
+    _require_fit(groups, weights, loops or 1)
+    if loops and loop not in range(loops):
+        raise InputError(f"these weights differ by loop: pass loop=0 to {loops - 1}")
+    replaced: dict[int, object] = {}
+    scalings: dict[str, torch.Tensor] = {}
+    for group, members in groups.items():
+        packed, scaling = weights[group].in_loop(loop or 0)
+        packed = packed.to(next(iter(members.values())).weight.device)
+        dense = reference.dequantize(packed.codes, packed.scales, packed.zeros, packed.shape[1], packed.group_size)
+        for (name, linear), rows in zip(members.items(), dense.split(_rows(members)), strict=True):
+            replaced[id(linear.weight)] = nn.Parameter(rows.clone(), requires_grad=False)
+            if scaling is not None:
+                scalings[name] = scaling.to(rows.device)
+    twin = copy.deepcopy(model, replaced)
+    for name, scaling in scalings.items():
+        twin.get_submodule(name).register_buffer("input_scaling", scaling, persistent=False)
+        twin.get_submodule(name).register_forward_pre_hook(lambda layer, inputs: inputs[0] * layer.input_scaling)
+    return twin
+
+
+def _rows(members: dict[str, nn.Linear]) -> list[int]:
+    return [linear.weight.shape[0] for linear in members.values()]
+
+
+def _per_member(weight: PackedWeight, members: dict[str, nn.Linear]) -> dict[str, PackedWeight]:
+    parts = weight.split_rows(_rows(members))
+    return {name: part.to(members[name].weight.device) for name, part in zip(members, parts, strict=True)}
+
+
+def _require_fit(groups: _Groups, weights: Mapping[str, GroupWeights], loops: int) -> None:
+    for name, linear in (item for members in groups.values() for item in members.items()):
+        if linear.weight.is_meta:
+            raise InputError(f"{name} is on the meta device: load the model first")
+    dense = {group: [linear.weight for linear in members.values()] for group, members in groups.items()}
+    require_fit(dense, weights, loops)
+
+
+def require_fit(dense: Mapping[str, list[torch.Tensor]], weights: Mapping[str, GroupWeights], loops: int) -> None:
+    """Refuse `weights` unless they can stand for these dense ones, which are listed by group."""
+    if missing := [group for group in dense if group not in weights]:
+        raise InputError(f"no packed weight for {some_of(missing)}")
+    if extra := [group for group in weights if group not in dense]:
+        raise InputError(f"the model has no group {some_of(extra)}")
+    for group, members in dense.items():
+        entry = weights[group]
+        if not isinstance(entry, GroupWeights):
+            raise InputError(f"{group}: expected GroupWeights, not {type(entry).__name__}")
+        if entry.loops and len(entry.loops) != loops:
+            raise InputError(f"{group} has variants for {len(entry.loops)} loops, and the model runs {loops} (loops=)")
+        if len(entry.loop_scalings) not in (0, len(entry.loops)):
+            raise InputError(f"{group} has {len(entry.loop_scalings)} loop scalings for {len(entry.loops)} variants")
+        for weight, member in product((entry.shared, *entry.loops), members):
+            shape = (sum(map(len, members)), member.shape[1])
+            if not isinstance(weight, PackedWeight) or (weight.shape, weight.dtype) != (shape, member.dtype):
+                raise InputError(f"{group} needs a packed {member.dtype} weight of shape {list(shape)}, not {weight}")
+        try:
+            for weight in (entry.shared, *entry.loops):
+                weight.require_finite()
+            for scaling in (entry.input_scaling, *entry.loop_scalings):
+                if scaling is not None:
+                    require_scaling(scaling, entry.shared)
+        except InputError as error:
+            raise InputError(f"{group}: {error}") from error
+
+
+def _require_replaceable(model: nn.Module, groups: _Groups) -> None:
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    owners = Counter(_storage_key(tensor) for _, tensor in tensors)
+    for name, linear in (item for members in groups.values() for item in members.items()):
+        if any(parameter.requires_grad for parameter in linear.parameters()):
+            raise InputError(f"{name} is not frozen: call model.requires_grad_(False) first")
+        if linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
+            raise InputError(f"{name} has hooks or a patched forward, which would be lost: add them after installing")
+        key = _storage_key(linear.weight)
+        if owners[key] > 1:
+            twins = [
+                other for other, tensor in tensors if _storage_key(tensor) == key and _overlap(tensor, linear.weight)
+            ]
+            if len(twins) > 1:
+                raise InputError(f"{some_of(twins)} share memory, so one packed weight cannot stand for each")
+
+
+def _storage_key(tensor: torch.Tensor) -> tuple[torch.device, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _overlap(left: torch.Tensor, right: torch.Tensor) -> bool:
+    def end(tensor: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    return left.data_ptr() < end(right) and right.data_ptr() < end(left)
+
+
+def _storage_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Views of one buffer count once."""
+    return sum({(tensor.device, tensor.data_ptr()): tensor.nbytes for tensor in tensors}.values())

@@ -1,0 +1,83 @@
+"""Projection groups: the linear layers that an engine fuses, found by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from samebits.core.errors import InputError
+from samebits.inference.packed.weight import PackedWeight, concat_rows, pack
+
+# Each group's members in fused order, then the name of the already fused layer where there is one.
+_SPELLINGS = {
+    "qkv": (("q_proj", "k_proj", "v_proj"), ("qkv_proj",)),
+    "attention_output": (("o_proj",),),
+    "gate_up": (("gate_proj", "up_proj"), ("gate_up_proj",)),
+    "down": (("down_proj",),),
+}
+_GROUP_OF_MEMBER = {member: kind for kind, spellings in _SPELLINGS.items() for row in spellings for member in row}
+
+
+@dataclass(frozen=True)
+class GroupWeights:
+    """A group's fused weight. A selected group of a looped model also has a variant for every loop.
+
+    A scaling is [K] in the weight's dtype. It multiplies the activation, and the weight was packed with its inverse.
+    """
+
+    shared: PackedWeight
+    loops: tuple[PackedWeight, ...] = ()
+    input_scaling: torch.Tensor | None = None
+    loop_scalings: tuple[torch.Tensor, ...] = ()  # none, or one for each variant
+
+    def in_loop(self, loop: int) -> tuple[PackedWeight, torch.Tensor | None]:
+        """The weight and the scaling that a loop uses."""
+        if not self.loops:
+            return self.shared, self.input_scaling
+        return self.loops[loop], self.loop_scalings[loop] if self.loop_scalings else self.input_scaling
+
+
+def projection_groups(module_names: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """For example `layers.0.mlp.gate_up` -> (`layers.0.mlp.gate_proj`, `layers.0.mlp.up_proj`)."""
+    found: dict[tuple[str, str], set[str]] = {}
+    for name in module_names:
+        parent, dot, member = name.rpartition(".")
+        if member in _GROUP_OF_MEMBER:
+            found.setdefault((parent + dot, _GROUP_OF_MEMBER[member]), set()).add(member)
+    if not found:
+        raise InputError(f"the model has no projections: no layer is named any of {', '.join(_GROUP_OF_MEMBER)}")
+    groups = {}
+    for (prefix, kind), members in found.items():
+        spelling = next((row for row in _SPELLINGS[kind] if set(row) == members), None)
+        if spelling is None:
+            needed = " or ".join(", ".join(row) for row in _SPELLINGS[kind])
+            raise InputError(f"group {prefix}{kind} has {', '.join(sorted(members))}, but needs {needed}")
+        groups[prefix + kind] = tuple(prefix + member for member in spelling)
+    return groups
+
+
+def linear_groups(model: nn.Module) -> dict[str, dict[str, nn.Linear]]:
+    """Each group's layers by name, in fused order."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    groups: dict[str, dict[str, nn.Linear]] = {}
+    for group, members in projection_groups(modules).items():
+        for name in members:
+            module = modules[name]
+            if type(module) is not nn.Linear:
+                raise InputError(f"{name} is a {type(module).__name__}, and only a plain nn.Linear can be packed")
+            groups.setdefault(group, {})[name] = module
+    return groups
+
+
+def pack_model(model: nn.Module, group_size: int = 32) -> dict[str, GroupWeights]:
+    """Pack every projection group. The model is left as it is."""
+    packed = {}
+    for group, members in linear_groups(model).items():
+        try:
+            packed[group] = GroupWeights(concat_rows(pack(linear.weight, group_size) for linear in members.values()))
+        except InputError as error:
+            raise InputError(f"{group}: {error}") from error
+    return packed

@@ -1,0 +1,126 @@
+"""The layer that joins hash, lookup and dequantizing, with the host's work in an eager break."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from samebits.core.errors import InputError
+from samebits.inference.table.config import NGramConfig
+from samebits.inference.table.fp8 import Fp8Table, IdOutOfRange, Locate
+from samebits.inference.table.hashing import explain_bad_values, require_batch, unchecked_ids
+
+EagerBreak = Callable[[Callable[..., None]], Callable[..., Any]]
+
+_layers: weakref.WeakValueDictionary[int, NGramEmbedding] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+class NGramEmbedding(nn.Module):
+    """forward(tokens, starts, context) -> [tokens, heads * width] in `dtype`. Tokens from starts[-1] on are padding.
+
+    `eager_break` wraps a function so that capture leaves it out of the graph and every replay calls it.
+    The default is breakable_cuda_graphs.no_graph.
+    """
+
+    def __init__(
+        self,
+        config: NGramConfig,
+        table: Fp8Table,
+        dtype: torch.dtype = torch.bfloat16,
+        eager_break: EagerBreak | None = None,
+    ) -> None:
+        super().__init__()
+        if table.rows != config.rows:
+            raise InputError(f"the config needs a table of {config.rows:,} rows, and this one has {table.rows:,}")
+        if eager_break is None:
+            from breakable_cuda_graphs import no_graph
+
+            eager_break = no_graph
+        self.config, self.table, self.dtype = config, table, dtype
+        self._in_a_break = eager_break(_HostStep.run)
+        self._staging: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._number = next(_numbers)
+        _layers[self._number] = self
+
+    def forward(self, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return _embed(tokens, starts, context, self._number, self.config.heads * self.table.width, self.dtype)
+        return self.table.dequantize(self.rows(tokens, starts, context), self.dtype).flatten(1)
+
+    def rows(self, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
+        """Hash and lookup alone: the stored rows, [tokens, heads, width]."""
+        require_batch(self.config, tokens, starts, context)
+        try:
+            if not tokens.is_cuda or not tokens.numel():
+                return self.table(unchecked_ids(self.config, tokens, starts, context))
+            from samebits.inference.table.hash_kernel import hash_into
+
+            locate, card = partial(hash_into, self.config, tokens, starts, context), tokens.device
+            shape = (tokens.shape[0], self.config.heads)
+            if torch.cuda.is_current_stream_capturing():
+                return self._captured_lookup(locate, shape, card)
+            self._reserve(math.prod(shape), card)
+            return self.table.rows_on_card(locate, shape, card)
+        except IdOutOfRange:
+            raise InputError(explain_bad_values(self.config, tokens, starts, context)) from None
+
+    def _reserve(self, count: int, device: torch.device) -> None:
+        """Pinned memory cannot be allocated during capture, so the eager call that warms up does it."""
+        if self._staging is None or self._staging[0].numel() < count:
+            from samebits.inference.table.transfer_kernels import upload
+
+            room = 1 << (count - 1).bit_length()
+            offsets = torch.zeros(room, dtype=torch.int64, device="cpu", pin_memory=True)
+            rows = torch.empty((room, self.table.row_bytes), dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._staging = offsets, rows
+            upload(rows[:count], device)  # loads the kernel
+
+    def _captured_lookup(self, locate: Locate, shape: tuple[int, int], card: torch.device) -> torch.Tensor:
+        """Both transfers are in the graph, which leaves the break nothing to do but wait and gather."""
+        from samebits.inference.table.transfer_kernels import upload
+
+        if self._staging is None or len(self._staging[0]) < math.prod(shape):
+            raise RuntimeError(f"call the layer eagerly with {shape[0]} tokens or more before capturing it")
+        offsets, rows = (buffer[: math.prod(shape)] for buffer in self._staging)
+        locate(self.table.placement(card), offsets)
+        step = _HostStep(self.table, offsets, rows, card)
+        self._in_a_break(step)
+        step.captured = True
+        return upload(rows, card).view(self.table.dtype).view(*shape, self.table.width)
+
+
+class _HostStep:
+    """One captured call's break. The graph holds it, and it holds the buffers that the graph uses."""
+
+    def __init__(self, table: Fp8Table, offsets: torch.Tensor, rows: torch.Tensor, card: torch.device) -> None:
+        self._gather = partial(table.gather, offsets.numpy(), rows.numpy())
+        self._card = card.index
+        self.captured = False
+
+    def run(self) -> None:
+        if self.captured:
+            # Its wait also shows that the last replay has finished reading the rows.
+            self._gather(torch.accelerator.current_stream(self._card))
+        elif torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("the lookup needs an eager break: capture it with the engine that `eager_break` is from")
+        # Otherwise this is the capture's own pass. The segment before has not run, so there are no offsets yet.
+
+
+@torch.library.custom_op("samebits::ngram_embedding", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _embed(
+    tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor, layer: int, width: int, dtype: torch.dtype
+) -> torch.Tensor:
+    return _layers[layer].forward(tokens, starts, context)
+
+
+_embed.register_fake(
+    lambda tokens, starts, context, layer, width, dtype: tokens.new_empty(tokens.shape[0], width, dtype=dtype)
+)

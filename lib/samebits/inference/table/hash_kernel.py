@@ -1,0 +1,96 @@
+"""The n-gram hash in one Triton kernel."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+
+from samebits.inference.launcher import Launcher
+from samebits.inference.table.config import NGramConfig
+from samebits.inference.table.transfer_kernels import offset_of
+
+_IDS_PER_PROGRAM = 256
+
+
+@triton.jit(
+    do_not_specialize=["count", "requests"], do_not_specialize_on_alignment=["tokens", "starts", "context", "out"]
+)
+def _hash(
+    tokens: tl.tensor, starts: tl.tensor, context: tl.tensor, constants: tl.tensor, placement: tl.tensor,
+    out: tl.tensor, count: tl.tensor, requests: tl.tensor,
+    ORDER: tl.constexpr, HEADS_PER_ORDER: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`constants` holds the vocabulary size, EOS, the multipliers, the head sizes and the head offsets."""
+    heads: tl.constexpr = (ORDER - 1) * HEADS_PER_ORDER
+    vocabulary, eos, multipliers = tl.load(constants), tl.load(constants + 1), constants + 2
+    place = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    end = tl.load(starts + requests)
+    live = (place < end) & (place < count)
+
+    # The programs share out the boundaries, and one that finds them out of order spoils its own tokens.
+    malformed = (tl.load(starts) != 0) | (end > count)
+    first = tl.program_id(0) * TOKENS
+    while first < requests:
+        some = first + tl.arange(0, TOKENS)
+        falls = tl.load(starts + some + 1, some < requests, other=0) < tl.load(starts + some, some < requests, other=0)
+        malformed |= tl.max(falls.to(tl.int32)) > 0
+        first += tl.num_programs(0) * TOKENS
+
+    request, left = tl.zeros((TOKENS,), tl.int64), requests
+    while left > 1:
+        middle = request + left // 2
+        request = tl.where(tl.load(starts + middle) <= place, middle, request)
+        left -= left // 2
+    depth = tl.minimum(tl.maximum(place - tl.load(starts + request), 0), place)
+
+    head = tl.arange(0, COLUMNS)[None, :]
+    token = tl.load(tokens + place, live, other=0).to(tl.int64)
+    bad, ended = (token < 0) | (token >= vocabulary), tl.zeros((TOKENS,), tl.int1)
+    mixed = tl.broadcast_to((token * tl.load(multipliers))[:, None], (TOKENS, COLUMNS))
+    for back in tl.static_range(1, ORDER):
+        recent = tl.load(tokens + place - back, live & (depth >= back), other=0).to(tl.int64)
+        remembered = tl.load(context + (request + 1) * (ORDER - 1) + depth - back, live & (depth < back), other=0)
+        token = tl.where(ended, eos, recent + remembered)
+        ended, bad = token == eos, bad | (token < 0) | (token >= vocabulary)
+        mixed ^= tl.where(head // HEADS_PER_ORDER + 1 >= back, (token * tl.load(multipliers + back))[:, None], 0)
+
+    size = tl.load(multipliers + ORDER + head, head < heads, other=1)
+    row = tl.where(live[:, None], mixed % size, 0) + tl.load(multipliers + ORDER + heads + head, head < heads)
+    row = tl.where((bad & live | malformed)[:, None], -1, row)
+    if placement is not None:
+        row = offset_of(row, placement)
+    tl.store(out + place[:, None] * heads + head, row, (place < count)[:, None] & (head < heads))
+
+
+_launch = Launcher(_hash)
+
+
+@cache  # never dropped: captured graphs keep reading it
+def _constants(config: NGramConfig, device: torch.device) -> torch.Tensor:
+    values = (config.vocab_size, config.eos_token_id, *config.multipliers, *config.head_sizes, *config.head_offsets)
+    return torch.tensor(values, device=device)
+
+
+def ngram_ids(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
+    ids = tokens.new_empty((tokens.shape[0], config.heads), dtype=torch.int64)
+    hash_into(config, tokens, starts, context, None, ids)
+    return ids
+
+
+def hash_into(
+    config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor,
+    placement: torch.Tensor | None, out: torch.Tensor,
+) -> None:  # fmt: skip
+    """Writes the ids or, given a table's `placement`, their byte offsets: that saves a lookup its own launch."""
+    count, columns = tokens.shape[0], 1 << (config.heads - 1).bit_length()
+    per_program = max(2, _IDS_PER_PROGRAM // columns)
+    shape = (config.ngram_size, config.heads_per_ngram, per_program, columns)
+    _launch(
+        (tokens.dtype, starts.dtype, context.dtype, shape, placement is None, count >> 31),
+        tokens.get_device(), (-(-count // per_program), 1, 1),
+        tokens.contiguous(), starts.contiguous(), context.contiguous(), _constants(config, tokens.device), placement,
+        out, count, context.shape[0], *shape,
+    )  # fmt: skip

@@ -1,0 +1,147 @@
+"""The regression gate: each benchmark's ratio to its yardstick, against the baseline of this card model."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from samebits.core.errors import InputError
+from samebits.core.files.documents import Rule, parse, read_document
+from samebits.core.verdict import Outcome, Result, Status
+
+MARGIN = 0.05
+GROUP = "gate"
+_STANDARD_ERRORS = 2
+_NEVER_SURER_THAN = 0.005
+_PARTS = 5
+_USUAL_DRIFT = 0.05
+_RUNS_BEFORE_EACH_JUDGING = (1, 3, 7, 15)
+
+Positive = Annotated[float, Rule("positive", lambda number: number > 0)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    ratio: Positive
+    spread: Annotated[float, Rule("at least 0", lambda number: number >= 0)]  # of its logarithm, between processes
+    seconds: Positive
+    yardstick_seconds: Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baseline:
+    schema: Literal["samebits.baseline/1"] = "samebits.baseline/1"
+    model: str
+    libraries: dict[str, str]
+    entries: dict[str, Entry]
+
+
+def baseline_path(folder: Path, model: str, subjects: str | None) -> Path:
+    name = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")
+    return folder / (f"{name}.json" if subjects is None else f"{name}.{Path(subjects).stem}.json")
+
+
+def read_baseline(path: Path, model: str) -> Baseline | None:
+    if not path.exists():
+        return None
+    baseline = parse(Baseline, read_document(path, 16 << 20), path)
+    if baseline.model != model:
+        raise InputError(f"{path} is the baseline of {baseline.model}, and this is {model}")
+    return baseline
+
+
+def timing_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> dict[str, float]:
+    """From blocks of (subject, yardstick) times: their ratio, and the standard error of its logarithm.
+
+    Neighbours only ever add time, and not to both alike, so each side counts with its quiet moments.
+    """
+
+    def quiet(some: Sequence[Sequence[tuple[float, float]]]) -> list[float]:
+        sides = zip(*(pair for block in some for pair in block), strict=True)
+        return [statistics.quantiles(times, n=100, method="inclusive")[0] for times in sides]
+
+    (ours, yardstick), parts = quiet(blocks), [quiet(blocks[first::_PARTS]) for first in range(_PARTS)]
+    error = statistics.stdev(math.log(part[0] / part[1]) for part in parts) / math.sqrt(_PARTS)
+    return {"seconds": ours, "yardstick_seconds": yardstick, "ratio": ours / yardstick, "error": error}
+
+
+def pooled(runs: Sequence[Result]) -> Result:
+    """All that several processes measured. What went wrong in any one of them stands."""
+    result = Result("bench", runs[0].scope, gaps=list(dict.fromkeys(gap for run in runs for gap in run.gaps)))
+    for name in dict.fromkeys(name for run in runs for name in run.checks):
+        absent = Outcome(GROUP, name, Status.NOT_RUN, "one of the processes did not measure it")
+        outcomes = [run.checks.get(name, absent) for run in runs]
+        worst = max(outcomes, key=lambda one: (one.status is Status.FAIL, one.status is not Status.PASS))
+        timings = [outcome.facts["timing"] for outcome in outcomes if "timing" in outcome.facts]
+        facts = {"timing": _medians(timings)} if len(timings) == len(runs) else {}
+        result.outcomes.append(replace(worst, facts=facts))
+    return result
+
+
+def _medians(timings: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Of the quieter half, which the yardstick chooses: the subject's own time must have no say in what counts.
+
+    A neighbour can outlast several processes. The spread is scaled as a normal law's standard deviation.
+    """
+    quiet = sorted(timings, key=lambda timing: timing["yardstick_seconds"])[: len(timings) // 2 + 1]
+    medians = {key: statistics.median(timing[key] for timing in quiet) for key in quiet[0]}
+    deviations = [abs(math.log(timing["ratio"] / medians["ratio"])) for timing in quiet]
+    return medians | {"spread": 1.48 * statistics.median(deviations), "processes": len(timings), "counted": len(quiet)}
+
+
+def entries_of(result: Result) -> dict[str, Entry]:
+    """From a pooled result that passed."""
+    keys = ("ratio", "spread", "seconds", "yardstick_seconds")
+    return {one.name: Entry(**{key: one.facts["timing"][key] for key in keys}) for one in result.outcomes}
+
+
+def gated(measure: Callable[[], Result], baseline: Baseline | None) -> Result:
+    """Adds processes while a time is in doubt, and judges all of them together. One alone never shows a regression."""
+    runs: list[Result] = []
+    for count in _RUNS_BEFORE_EACH_JUDGING:
+        runs += [measure() for _ in range(count - len(runs))]
+        result = pooled(runs)
+        result.outcomes = judged(result.outcomes, baseline)
+        statuses = {outcome.status for outcome in result.outcomes if "change" in outcome.facts.get("timing", {})}
+        if statuses <= {Status.PASS} or (count > 1 and Status.FAIL in statuses):
+            break
+    return result
+
+
+def judged(outcomes: list[Outcome], baseline: Baseline | None) -> list[Outcome]:
+    """A benchmark passes only if it is surely within the margin of its entry, and every entry was measured."""
+    entries = {} if baseline is None else baseline.entries
+    for outcome in outcomes:
+        if outcome.status is Status.PASS:
+            _judge(outcome, entries.get(outcome.name))
+    lost = entries.keys() - {outcome.name for outcome in outcomes}
+    message = "it is in the baseline, but was not measured: if it was renamed or removed, accept a new baseline"
+    return [*outcomes, *(Outcome(GROUP, name, Status.NOT_RUN, message) for name in sorted(lost))]
+
+
+def _judge(outcome: Outcome, entry: Entry | None) -> None:
+    timing = outcome.facts.get("timing")
+    if timing is None or entry is None:
+        outcome.status = Status.NOT_RUN
+        outcome.message = "it was not timed" if timing is None else "it has no baseline: `--accept` records one"
+        return
+    change = timing["ratio"] / entry.ratio
+    # A yardstick far from its own baseline means a busy or throttled machine, which the subject may not feel at all.
+    pace = timing["yardstick_seconds"] / entry.yardstick_seconds
+    drift = max(0, abs(math.log(pace)) - _USUAL_DRIFT)
+    scatter = max(math.hypot(timing["error"], entry.spread), timing["spread"])
+    error = scatter / math.sqrt((timing["counted"] + 1) / 2)  # a median counts for about half as many as a mean
+    doubt = math.exp(_STANDARD_ERRORS * max(error, _NEVER_SURER_THAN) + drift)
+    timing |= {"change": change, "lowest": change / doubt, "highest": change * doubt}
+    figures = f"{change - 1:+.1%} beside its baseline ({change / doubt - 1:+.1%} to {change * doubt - 1:+.1%})"
+    if change / doubt > 1 + MARGIN:
+        outcome.status, outcome.message = Status.FAIL, f"regressed: its time is {figures}, and {MARGIN:+.0%} is allowed"
+    elif change * doubt > 1 + MARGIN:
+        outcome.status, outcome.message = Status.NOT_RUN, f"too noisy to tell: its time is {figures}"
+        if drift:
+            outcome.message += f"; its yardstick is {pace - 1:+.0%}, so the machine is busy, throttled or changed"

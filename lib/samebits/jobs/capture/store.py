@@ -1,0 +1,108 @@
+"""Writes a capture's folder, and reads it back with every byte verified."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from samebits.core.errors import DamagedData, InputError
+from samebits.core.files.atomic import write_atomically
+from samebits.core.files.documents import StoredFile, parse, read_document, serialize
+from samebits.core.files.hashing import listing_digest, read_verified
+from samebits.jobs.capture.records import MANIFEST, Manifest, SequenceData, SequenceInfo, Shard, Sidecar
+from samebits.jobs.capture.validation import require_sound
+
+SHARD_BYTES = 16 << 20
+
+
+def require_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder, and a capture never overwrites: choose another --out")
+
+
+def write_capture(
+    folder: Path,
+    settings: Manifest,
+    sequences: Iterable[tuple[SequenceInfo, SequenceData]],
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """The manifest comes last, so an interrupted capture cannot be taken for a whole one."""
+    require_free(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    shards: list[Shard] = []
+    infos: list[SequenceInfo] = []
+    tensors: dict[str, torch.Tensor] = {}
+
+    def store(name: str, content: bytes) -> StoredFile:
+        write_atomically(folder / name, content)
+        return StoredFile(name=name, bytes=len(content), sha256=hashlib.sha256(content).hexdigest())
+
+    def flush() -> None:
+        stem = f"shard-{len(shards):05}"
+        sidecar = store(f"{stem}.json", serialize(Sidecar(sequences=tuple(infos))))
+        shards.append(Shard(tensors=store(f"{stem}.safetensors", safetensors.torch.save(tensors)), sidecar=sidecar))
+        infos.clear()
+        tensors.clear()
+
+    for info, data in sequences:
+        require_sound(settings, info, data)
+        infos.append(info)
+        tensors.update(
+            {f"{info.id}.{name}": part.contiguous() for name, part in vars(data).items() if part is not None}
+        )
+        if sum(tensor.nbytes for tensor in tensors.values()) >= shard_bytes:
+            flush()
+    if infos:
+        flush()
+    write_atomically(folder / MANIFEST, serialize(replace(settings, shards=tuple(shards))))
+
+
+class Capture:
+    """Opening reads the manifest and the sidecars. Tensors are read later, a shard at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / MANIFEST).is_file():
+            cause = "its capture was interrupted" if any(folder.glob("shard-*")) else "it is no capture"
+            raise InputError(f"{folder} has no {MANIFEST}: {cause}" if folder.is_dir() else f"{folder} is not a folder")
+        self._folder = folder
+        self.manifest = parse(Manifest, read_document(folder / MANIFEST), folder / MANIFEST)
+        self._infos = [
+            parse(Sidecar, self._read(shard.sidecar), folder / shard.sidecar.name).sequences
+            for shard in self.manifest.shards
+        ]
+        self.sequences = sorted((info for infos in self._infos for info in infos), key=lambda info: info.id)
+        for number, times in Counter(info.id for info in self.sequences).most_common(1):
+            if times > 1:
+                raise DamagedData(f"sequence {number} is in the capture {times} times")
+
+    @property
+    def digest(self) -> str:
+        """Covers the settings and every file, but not the order in which the shards are listed."""
+        settings = serialize(replace(self.manifest, shards=()))
+        files = {file.name: file.sha256 for shard in self.manifest.shards for file in (shard.tensors, shard.sidecar)}
+        return listing_digest(files | {MANIFEST: hashlib.sha256(settings).hexdigest()})
+
+    def read(self, wanted: set[int]) -> Iterator[tuple[SequenceInfo, SequenceData]]:
+        for shard, infos in zip(self.manifest.shards, self._infos, strict=True):
+            if chosen := [info for info in infos if info.id in wanted]:
+                yield from self._read_shard(shard, chosen)
+
+    def _read_shard(self, shard: Shard, infos: list[SequenceInfo]) -> Iterator[tuple[SequenceInfo, SequenceData]]:
+        try:
+            tensors = safetensors.torch.load(self._read(shard.tensors))
+        except (SafetensorError, KeyError) as error:
+            raise DamagedData(f"{shard.tensors.name} is not a safetensors file") from error
+        for info in infos:
+            data = SequenceData(**{part.name: tensors.get(f"{info.id}.{part.name}") for part in fields(SequenceData)})  # type: ignore[arg-type]
+            require_sound(self.manifest, info, data)
+            yield info, data
+
+    def _read(self, file: StoredFile) -> bytes:
+        return bytes(read_verified(self._folder, file))

@@ -1,0 +1,168 @@
+"""Runs `samebits card` on every card of a Ray cluster. This is the only module that imports Ray."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from samebits.core.errors import InputError
+from samebits.core.machine.bus import has_nvidia_device
+from samebits.core.workers import POLL_SECONDS, Worker
+
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second means loopback only
+
+
+@contextmanager
+def private_start() -> Iterator[None]:
+    """For starting Ray nodes in this process, before Ray is imported.
+
+    Even with no dashboard and no statistics, Ray starts a process that asks the clouds' metadata addresses where it is.
+    """
+    os.environ.update(_PRIVATE)
+    from ray._private.node import Node
+
+    with mock.patch.object(Node, "start_api_server"):
+        yield
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """To the cluster at `address`, or to a local one of its own."""
+    quiet = {"log_to_driver": False, "logging_level": "error"}
+    if address is None:
+        with private_start():
+            import ray
+
+            ray.init("local", include_dashboard=False, num_cpus=0, object_store_memory=100 << 20, **quiet)
+    else:
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        import ray
+
+        try:
+            ray.init(address, **quiet)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise InputError(f"there is no Ray cluster to use at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@dataclass
+class Seat:
+    """One card, or on the CPU one node. In the end it has a receipt or a problem."""
+
+    name: str
+    host: str
+    node: str
+    receipt: dict[str, Any] | None = None
+    problem: str | None = None
+
+
+def _nodes() -> list[tuple[Seat, int]]:
+    """Each living node, and how many cards it offers."""
+    import ray
+
+    return [
+        (
+            Seat(f"node-{node['NodeID'][:8]}", node["NodeManagerHostname"], node["NodeID"]),
+            int(node["Resources"].get("GPU", 0)),
+        )
+        for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
+        if node["Alive"]
+    ]
+
+
+def _pinned_to(seat: Seat, remote: Any) -> Any:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node, soft=False)).remote()
+
+
+def hiding_cards(wait: float) -> list[Seat]:
+    """Ray offers no GPU on a node whose driver is broken, and the fleet must not pass that node over."""
+    import ray
+
+    ask = ray.remote(num_cpus=0, max_retries=0)(has_nvidia_device)
+    asked = [(node, _pinned_to(node, ask)) for node, cards in _nodes() if not cards]
+    deadline, advice = time.monotonic() + wait, "with --device, the fleet does not ask"
+    for node, answer in asked:
+        try:
+            if ray.get(answer, timeout=max(0, deadline - time.monotonic())):
+                node.problem = f"it has an NVIDIA device, but Ray offers no GPU there: check its driver ({advice})"
+        except ray.exceptions.RayError as error:
+            node.problem = f"it did not say whether it has a card: {_cause(error)} ({advice})"
+    return [node for node, _ in asked if node.problem]
+
+
+def _cause(error: Exception) -> str:
+    lines = str(error).strip().splitlines()
+    return next((line for line in lines if "No module named" in line), lines[0])
+
+
+def seats(device: str | None) -> tuple[str, list[Seat]]:
+    """The device, which by default is the GPU if the cluster has one, and a seat for each."""
+    nodes = _nodes()
+    device = device or ("cuda" if any(count for _, count in nodes) else "cpu")
+    found = []
+    for node, count in nodes:
+        endings = [""] if device == "cpu" else [f"-gpu{number}" for number in range(count)]
+        found += [replace(node, name=node.name + ending) for ending in endings]
+    return device, found
+
+
+class _Runner:
+    """An actor, so that it holds its card until the whole fleet is done, and no card is given out twice."""
+
+    def ready(self) -> None:
+        pass
+
+    def run(self, arguments: Sequence[str]) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory(prefix="samebits-") as out:
+            with Worker(lambda _: ["-m", "samebits", "card", *arguments, "--out", out], float("inf")) as child:
+                while not child.ended:
+                    time.sleep(POLL_SECONDS)
+                    child.poll()
+                ending = child.cause_of_death() if child.exit_code not in (0, 1, 3) else None
+            path = Path(out, "receipt.json")
+            return {"receipt": json.loads(path.read_bytes()) if path.exists() else None, "ending": ending}
+
+
+def run_everywhere(
+    found: list[Seat], device: str, arguments: Sequence[str], wait: float, limit: float, on_progress: Callable[[], None]
+) -> None:
+    """Fills in each seat as its run ends."""
+    import ray
+
+    actor = ray.remote(num_cpus=0, num_gpus=int(device != "cpu"), max_restarts=0)(_Runner)
+    runners = [_pinned_to(seat, actor) for seat in found]
+    waiting = {runner.ready.remote(): (seat, runner, False) for seat, runner in zip(found, runners, strict=True)}
+    started = time.monotonic()
+    while waiting:
+        for done in ray.wait(list(waiting), timeout=0.5)[0]:
+            seat, runner, was_running = waiting.pop(done)
+            try:
+                reply = ray.get(done)
+            except ray.exceptions.RayError as error:
+                seat.problem = f"its worker died: {_cause(error)}"
+                continue
+            if was_running:
+                seat.receipt, seat.problem = reply["receipt"], reply["ending"]
+            else:
+                waiting[runner.run.remote([*arguments, "--device", device])] = (seat, runner, True)
+        for call, (seat, _, is_running) in list(waiting.items()):
+            if time.monotonic() - started > (limit if is_running else wait):
+                late = f"it did not end in {limit:g} s (--limit)"
+                seat.problem = (
+                    late if is_running else f"it is busy: Ray could not place a run on it in {wait:g} s (--wait)"
+                )
+                del waiting[call]
+        on_progress()

@@ -1,0 +1,1 @@
+"""The solo guard, which makes sure that a run has its GPU to itself."""

@@ -1,0 +1,92 @@
+"""The solo guard: holds the card for a run, and watches the card and the pins while it lasts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from samebits.core.machine.identity import peak_resident_bytes
+from samebits.core.machine.nvml import Card, DriverError
+from samebits.jobs.guard.lock import NotSolo, hold_lock, lock_path
+from samebits.jobs.guard.occupancy import Occupancy, in_host_pid_namespace
+from samebits.jobs.guard.settings import GuardSettings
+
+
+class Guard:
+    def __init__(self, settings: GuardSettings, inherited_lock: int | None = None) -> None:
+        self._settings, self._inherited_lock = settings, inherited_lock
+        self._card: Card | None = None
+        self._occupancy = Occupancy(in_host_pid_namespace())
+        self._family_pids: set[int] = set()  # ever seen: the driver may list a child just after it has gone
+        self._peak_resident_bytes = 0
+        self._inspections = 0
+
+    @contextmanager
+    def holding(self, on_gpu: bool) -> Iterator[None]:
+        """Enter before anything starts CUDA. Without a GPU, only the pins apply."""
+        with ExitStack() as stack:
+            try:
+                if on_gpu:
+                    self._take_card(stack)
+                self.inspect()
+                yield
+                self.inspect()
+            except DriverError as error:
+                raise NotSolo(f"the driver cannot say who is using the card: {error}") from error
+
+    def _take_card(self, stack: ExitStack) -> None:
+        if (visible := torch.cuda.device_count()) != 1:
+            raise NotSolo(f"{visible} cards are visible, and a run takes exactly one: set CUDA_VISIBLE_DEVICES")
+        card, pinned = Card(), self._settings.uuid
+        if pinned is not None and pinned.lower().removeprefix("gpu-") != card.uuid.lower().removeprefix("gpu-"):
+            raise NotSolo(f"the visible card is {card.uuid}, and the pin asks for {pinned}")
+        stack.enter_context(hold_lock(lock_path(Path(self._settings.lock_folder), card.uuid), self._inherited_lock))
+        self._family()
+        self._occupancy.require_idle(card.computing_pids(), card.unexplained_bytes(), self._family_pids)
+        self._card = card
+
+    def inspect(self) -> None:
+        """Raise NotSolo if a stranger is on the card or a pin is broken. Call it often."""
+        self._inspections += 1
+        computing = self._card.computing_pids() if self._card else set()
+        resident = 0
+        for process in self._family():
+            with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                resident += process.memory_info().rss
+                self._note_resident(peak_resident_bytes(process.pid))  # the kernel's mark catches brief peaks
+                self._require_placement(process)
+        self._note_resident(resident)
+        self._occupancy.require_no_strangers(computing, self._family_pids)
+
+    def _family(self) -> list[psutil.Process]:
+        root = psutil.Process()
+        family = [root, *root.children(recursive=True)]
+        self._family_pids.update(process.pid for process in family)
+        return family
+
+    def _require_placement(self, process: psutil.Process) -> None:
+        affinity, nice = self._settings.cpu_affinity, self._settings.nice
+        if affinity is not None and (actual := process.cpu_affinity()) != sorted(set(affinity)):
+            raise NotSolo(f"the run's CPU affinity is {actual}, and the pin asks for {affinity}: start it with taskset")
+        if nice is not None and (level := os.getpriority(os.PRIO_PROCESS, process.pid)) != nice:
+            raise NotSolo(f"the run's nice level is {level}, and the pin asks for {nice}: start it with nice")
+
+    def _note_resident(self, size: int) -> None:
+        self._peak_resident_bytes = max(self._peak_resident_bytes, size)
+        if (limit := self._settings.peak_resident_mib) is not None and size > limit << 20:
+            raise NotSolo(f"the run's resident memory reached {size >> 20:,} MiB, and the pin allows {limit:,}")
+
+    def describe(self) -> dict[str, Any]:
+        pins = {key: value for key, value in asdict(self._settings).items() if value is not None}
+        del pins["lock_folder"]
+        facts = {"pins": pins, "inspections": self._inspections, "peak_resident_bytes": self._peak_resident_bytes}
+        if self._card:
+            facts |= {"lock": "taken" if self._inherited_lock is None else "inherited", "limit": self._occupancy.limit}
+        return facts

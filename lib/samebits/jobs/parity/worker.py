@@ -1,0 +1,129 @@
+"""The child process of `samebits parity`, so that an engine's crash, hang or noise stays out of the command."""
+
+from __future__ import annotations
+
+import json
+import pydoc_data.topics
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samebits.core.bits.seeded import Seeded
+from samebits.core.errors import DamagedData, InputError
+from samebits.core.files.model_files import ModelFiles, open_model
+from samebits.core.files.prompts import read_prompts
+from samebits.core.machine.identity import describe_process
+from samebits.core.verdict import Outcome, Status
+from samebits.core.workers import Reporter
+from samebits.engine.client import call
+from samebits.engine.comparisons import Comparisons, graph_sizes
+from samebits.engine.launch import running_engine
+from samebits.models.parity.reference import Script, run_reference
+from samebits.models.pretrained import DTYPES, load_tokenizer
+
+_DECODED, _MOST_REQUESTS = 4, 8
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: str
+    device: str
+    against: list[str]
+    dtype: str
+    tokens: int
+    prompts: str | None
+    bundle: str | None
+    allow_diagnostic: bool
+    engine_arguments: dict[str, Any]
+
+
+def script_for(model: ModelFiles, tokens: int, prompts: str | None) -> Script:
+    """By default two unequal requests: prose from Python's own manual, or seeded ids if there is no tokenizer."""
+    has_tokenizer = any(model.folder.glob("tokenizer*"))
+    if prompts is not None:
+        if not has_tokenizer:
+            raise InputError(f"{model.name} has no tokenizer, so it cannot take --prompts")
+        listed, tokenizer = read_prompts(Path(prompts)), load_tokenizer(str(model.folder))
+        if len(listed) > _MOST_REQUESTS:
+            raise InputError(f"{prompts} has {len(listed):,} prompts, and parity takes at most {_MOST_REQUESTS}")
+        requests = [tokenizer(prompt.text).input_ids[:tokens] for prompt in listed]
+        if not all(requests):
+            raise InputError(f"a prompt of {prompts} has no tokens")
+        return Script(requests, min(_DECODED, min(map(len, requests)) - 1))
+    short = max(_DECODED + 1, min(tokens // 3, 21))
+    if has_tokenizer:
+        text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[: 16 * (tokens + short)]
+        ids = load_tokenizer(str(model.folder))(text, verbose=False).input_ids
+    else:
+        ids = Seeded("parity").integers(0, model.config.get("vocab_size", 256) - 1, (tokens + short,)).tolist()
+    return Script([ids[:tokens], ids[-short:]], _DECODED)
+
+
+def run(job: Job, reporter: Reporter) -> Iterator[Outcome]:
+    model = open_model(job.folder)
+    if "quantization_config" in model.config:
+        raise InputError(
+            f"{model.name} is quantized, and parity takes a dense model: `samebits verify` checks this one"
+        )
+    script = script_for(model, job.tokens, job.prompts)
+    longest, limit = max(map(len, script.requests)), model.config.get("max_position_embeddings")
+    if type(limit) is int and longest >= limit:
+        raise InputError(f"{model.name} takes {limit} positions, so --tokens must be less than that")
+    stated = model.config.get("dtype") or model.config.get("torch_dtype")
+    dtype = job.dtype if job.dtype != "auto" else stated if stated in DTYPES[1:] else "float32"
+
+    reference = None
+    if "transformers" in job.against:
+        reporter.send("stage", stage="running transformers")
+        reference = run_reference(model.folder, script, job.device, getattr(torch, dtype))
+        torch.cuda.empty_cache()
+    reporter.send("stage", stage="starting the engine")
+    total = sum(map(len, script.requests))
+    arguments: dict[str, Any] = {
+        "dtype": dtype, "skip_tokenizer_init": True, "max_model_len": longest + 1,
+        "max_num_batched_tokens": max(total, 64), "kv_cache_memory_bytes": _cache_bytes(model, total, dtype),
+        "graph_sizes": graph_sizes(script) if "graphs" in job.against else (),
+    }  # fmt: skip
+    with ExitStack() as stack:
+        try:
+            llm = stack.enter_context(running_engine(model.folder, job.device, **arguments | job.engine_arguments))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise InputError(f"vLLM does not take this model or these arguments: {error}") from error
+        tokens = {"requests": list(map(len, script.requests)), "decoded": script.decoded}
+        reporter.send("engine", facts=call(llm, "describe") | tokens)
+        comparisons = Comparisons(llm, script)
+        for against in job.against:
+            reporter.send("stage", stage=f"comparing with {against}")
+            if against == "transformers" and reference is not None:
+                yield from comparisons.with_reference(reference)
+            elif against == "twin":
+                yield from comparisons.with_twin(str(job.bundle), job.allow_diagnostic)
+            else:
+                yield from getattr(comparisons, f"with_{against}")()
+
+
+def _cache_bytes(model: ModelFiles, tokens: int, dtype: str) -> int:
+    """Keys and values are never wider than twice the hidden size, and blocks and warm-ups need some to spare."""
+    config = model.config
+    layers = config.get("num_hidden_layers", 64) * config.get("total_ut_steps", 1)
+    per_token = 4 * layers * config.get("hidden_size", 8192) * getattr(torch, dtype).itemsize
+    return max(1 << 27, per_token * (tokens + 128 * _MOST_REQUESTS))
+
+
+if __name__ == "__main__":
+    events = Reporter(sys.argv[1])
+    try:
+        for outcome in run(Job(**json.loads(sys.argv[2])), events):
+            events.send("outcome", outcome=asdict(outcome))
+    except (InputError, OSError) as refusal:
+        events.send("refused", message=str(refusal))
+    except DamagedData as damage:
+        events.send("outcome", outcome=asdict(Outcome("bundle", "loads", Status.FAIL, str(damage))))
+    except (torch.OutOfMemoryError, MemoryError) as shortage:
+        events.send("outcome", outcome=asdict(Outcome("engine", "fits", Status.NOT_RUN, f"out of memory: {shortage}")))
+    events.send("finished", process=describe_process())

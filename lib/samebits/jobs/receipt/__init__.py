@@ -1,0 +1,1 @@
+"""The receipt of a run, and its JUnit and HTML forms."""

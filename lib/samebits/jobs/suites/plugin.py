@@ -1,0 +1,138 @@
+"""The pytest plugin. In other people's runs it only registers the markers: no torch, and no say in the exit code."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Generator
+from dataclasses import asdict
+from itertools import zip_longest
+from pathlib import Path, PurePath
+from typing import Any
+
+import pytest
+
+from samebits.core.errors import shortage
+from samebits.core.verdict import Outcome, Status
+
+SCOPES = {"cpu": "needs only a CPU", "gpu": "needs an NVIDIA GPU", "vllm": "needs vLLM"}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("samebits", "set by samebits for the runs that it starts")
+    group.addoption("--samebits-events", metavar="FILE", help="report each test to this file")
+    group.addoption("--samebits-claims", metavar="DIR", help="share the tests with the other runs that claim them here")
+    group.addoption("--samebits-benchmarks", nargs=2, metavar=("FILE", "DEVICE"), help="what the gate is to time")
+    group.addoption("--samebits-soak", nargs=2, metavar=("MINUTES", "DEVICE"), help="how long to soak, and what")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker, meaning in SCOPES.items():
+        config.addinivalue_line("markers", f"{marker}: {meaning}")
+    if events_file := config.getoption("samebits_events"):
+        config.pluginmanager.register(_Recorder(events_file))
+
+
+def name_of(node_id: str) -> tuple[str, str]:
+    """`test_packing.py::test_codes[cuda]` -> the suite and the check."""
+    file, _, test = node_id.partition("::")
+    return PurePath(file).stem.removeprefix("test_"), re.sub("^Test|(^|(?<=::))test_", "", test) or "collection"
+
+
+def rerun_command(node_id: str, on_gpu: bool) -> str:
+    return shlex.join(
+        ["samebits", "card", "--device", "cuda" if on_gpu else "cpu", "-k", " and ".join(node_id.split("::")[1:])]
+    )
+
+
+class _Recorder:
+    def __init__(self, events_file: str) -> None:
+        from samebits.core.workers import Reporter
+
+        self._reporter = Reporter(events_file)
+        self._phases: list[pytest.TestReport] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        for item in items:
+            if not any(item.get_closest_marker(scope) for scope in SCOPES):
+                raise pytest.UsageError(f"{item.nodeid} is in no scope: mark it {', '.join(SCOPES)}")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        """Tests go to whichever run is free: a file at a time, and then those marked `spread`, a key at a time."""
+        if not (claims := session.config.getoption("samebits_claims")):
+            return None
+        batches: dict[tuple[bool, str], list[pytest.Item]] = defaultdict(list)
+        for item in session.items:
+            mark = item.get_closest_marker("spread")
+            batches[bool(mark), "-".join(mark.args) if mark else item.path.stem].append(item)
+        for key in sorted(batches, key=lambda key: key[0]):
+            try:
+                Path(claims, f"{key[0]}-{key[1]}").mkdir(parents=True)
+            except FileExistsError:
+                continue
+            for item, following in zip_longest(batches[key], batches[key][1:]):
+                item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, pytest.TestReport]:
+        report = yield
+        if call.excinfo and (reason := shortage(call.excinfo.value)):
+            report.outcome, report.longrepr = "skipped", ("", 0, reason)
+        return report
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            status = Status.FAIL if report.failed else Status.NOT_RUN
+            outcome = Outcome(*name_of(report.nodeid), status, report.longreprtext)
+            self._reporter.send("outcome", node_id=report.nodeid, outcome=asdict(outcome))
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._reporter.send("collected", node_ids=[item.nodeid for item in session.items])
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._phases = []
+        self._reporter.send("started", node_id=nodeid)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._phases.append(report)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        from samebits.core.bits.picture import illustrated
+
+        phases = self._phases
+        outcome = Outcome(*name_of(nodeid), *_status(phases), seconds=sum(phase.duration for phase in phases))
+        outcome.facts = dict(phases[-1].user_properties)
+        if outcome.status is Status.FAIL:
+            illustrated(outcome)
+            markers = phases[-1].keywords
+            outcome.rerun = rerun_command(nodeid, "gpu" in markers or ("vllm" in markers and _has_gpu()))
+        self._reporter.send("outcome", node_id=nodeid, outcome=asdict(outcome))
+
+    def pytest_unconfigure(self) -> None:
+        from samebits.core.machine.identity import describe_process
+
+        self._reporter.send("finished", process=describe_process())
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _status(phases: list[pytest.TestReport]) -> tuple[Status, str]:
+    if failed := [phase for phase in phases if phase.failed]:
+        return Status.FAIL, failed[0].longreprtext
+    for phase in phases:
+        if hasattr(phase, "wasxfail"):
+            if phase.passed:
+                return Status.FAIL, f"listed as a known failure, but it passed: {phase.wasxfail}"
+            return Status.KNOWN_FAILURE if phase.when == "call" else Status.NOT_RUN, phase.wasxfail
+        if phase.skipped:
+            reason = phase.longrepr[2] if isinstance(phase.longrepr, tuple) else "skipped"
+            return Status.NOT_RUN, reason.removeprefix("Skipped: ")
+    return (Status.PASS, "") if any(phase.when == "call" for phase in phases) else (Status.NOT_RUN, "never called")

@@ -1,0 +1,95 @@
+"""The reference's side: a plain run of the model, and a run in higher precision that is fed the plain one's values."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from samebits.core.files.model_files import read_settings
+from samebits.models.looped import LoopedModel
+from samebits.models.parity.recorder import Recorder
+from samebits.models.parity.taps import LOGITS, tapped
+from samebits.models.parity.trace import Trace
+from samebits.models.pretrained import load_causal_model
+from samebits.models.saving import load_model
+
+
+@dataclass(frozen=True)
+class Script:
+    """The tokens of each request. The last `decoded` are taken a step at a time, through the key-value cache."""
+
+    requests: Sequence[Sequence[int]]
+    decoded: int
+
+
+@dataclass(frozen=True)
+class Reference:
+    rounded: Trace  # in the model's dtype
+    precise: Trace  # each site from the rounded values before it
+
+
+def run_reference(folder: Path, script: Script, device: str, dtype: torch.dtype) -> Reference:
+    """transformers has no Ouro, so there the reference is this library's plain model."""
+    looped = read_settings(folder / "config.json").get("model_type") == "ouro"
+    model = (load_model(folder, dtype) if looped else load_causal_model(str(folder), dtype)).to(device)
+    rounded = _run(model, script, device, Recorder())
+    with _widened(model, torch.float64 if dtype is torch.float32 else torch.float32):
+        return Reference(rounded, _run(model, script, device, Recorder(feed=rounded)))
+
+
+@torch.no_grad()
+def _run(model: Any, script: Script, device: str, recorder: Recorder) -> Trace:
+    sampled = script.decoded + 1
+    for number, request in enumerate(script.requests):
+        tokens = torch.tensor([request], device=device)
+        places = torch.tensor([(number, position) for position in range(len(request))])
+        is_looped = isinstance(model, LoopedModel)
+        with tapped(model, partial(recorder.visit, places), model.config.loops if is_looped else 1):
+            logits = model(tokens)[-1] if is_looped else model(tokens, use_cache=False, logits_to_keep=sampled).logits
+        recorder.visit(places[-sampled:], LOGITS, logits[0, -sampled:], sampled)
+    return recorder.finish()
+
+
+@contextmanager
+def _widened(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Weights are widened an operation at a time, so the model is never held twice."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with _Widening(dtype):
+            for name, module in list(model.named_modules()):
+                if hasattr(module, "inv_freq") and hasattr(module, "config"):  # its constants were rounded to float32
+                    model.set_submodule(name, type(module)(copy.deepcopy(module.config)).to(module.inv_freq.device))
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+class _Widening(TorchFunctionMode):
+    """Also overrules the model's own casts to float32, as in its norms."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(item: Any) -> Any:
+            if isinstance(item, torch.Tensor):
+                return item.to(self._dtype) if item.is_floating_point() else item
+            return self._dtype if isinstance(item, torch.dtype) and item.is_floating_point else item
+
+        if func is torch.Tensor.float:
+            return args[0].to(self._dtype)
+        if getattr(func, "__name__", "") != "__get__":
+            args, kwargs = pytree.tree_map(widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))

@@ -1,9 +1,0 @@
-"""Where the shipped suites and fixtures lie."""
-
-from pathlib import Path
-
-PACKAGE = Path(__file__).resolve().parent
-# A wheel holds both folders inside the package; a checkout holds them beside lib/.
-_ROOT = PACKAGE if (PACKAGE / "suites").is_dir() else PACKAGE.parents[1]
-SUITES = _ROOT / "suites"
-FIXTURES = _ROOT / "fixtures"

@@ -1,1 +1,0 @@
-"""Speculative decoding, scored offline: draft distributions, captures, anchors and scores."""

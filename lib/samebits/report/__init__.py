@@ -1,1 +1,0 @@
-"""Turns a Result into the files of a receipt."""
