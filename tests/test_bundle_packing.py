@@ -21,8 +21,10 @@ tiny, copy = tiny_bundle.tiny, tiny_bundle.copy
 
 BAD_COMPONENTS = {
     "did not complete": lambda tensors, metadata: metadata.update(completed="false"),
-    "`full_run` in its metadata": lambda tensors, metadata: metadata.pop("full_run"),
-    "`schema` in its metadata": lambda tensors, metadata: metadata.update(schema="samebits.component/2"),
+    "the metadata .* full_run: Field required": lambda tensors, metadata: metadata.pop("full_run"),
+    "the metadata .* schema: Input should be samebits.component/1": lambda tensors, metadata: metadata.update(
+        schema="samebits.component/2"
+    ),
     "whole commit hash": lambda tensors, metadata: metadata.update(revision="main"),
     "covers 3 loops": lambda tensors, metadata: metadata.update(loops="3"),
     f"no scaling for {DOWN}": lambda tensors, metadata: tensors.pop(DOWN),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tiny_bundle
 from samebits import DamagedData, InputError, Verdict, load_bundle, write_bundle
-from samebits.core.files.documents import as_record
+from samebits.core.files.documents import validated
 from samebits.inference.bundles.manifest import Manifest
 from samebits.models.looped import seeded_model
 from samebits.models.saving import save_model, save_seeded_component
@@ -91,7 +91,7 @@ def forge(folder, change_manifest=lambda manifest: None, change_tensors=lambda t
     manifest = json.loads((folder / "manifest.json").read_text())
     files = list(manifest["files"])
     change_manifest(manifest)
-    binding = as_record(Manifest, manifest).binding()
+    binding = validated(Manifest, manifest, "the manifest").binding()
     for file in files:
         tensors = safetensors.torch.load((folder / file["name"]).read_bytes())
         change_tensors(tensors)

@@ -87,8 +87,8 @@ def test_a_broken_pin_makes_the_run_incomplete(tmp_path, pin, cause):
     ("text", "cause"),
     [
         ("nice = 1", r"under \[guard\]"),
-        ("[guard]\nnize = 1", "no setting 'nize'"),
-        ('[guard]\nnice = "1"', "whole number"),
+        ("[guard]\nnize = 1", "nize: there is no such setting"),
+        ('[guard]\nnice = "1"', "nice: .* integer"),
         ("[guard", "TOML"),
         ("a = " + "[" * 5000, "TOML"),
         ("#" * 70_000, "larger than"),

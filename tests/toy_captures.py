@@ -35,7 +35,7 @@ def sampled(p, number, generated, gen_start=3, top_ids=4, taps=False, **labels):
 
 
 def write(folder, size, sequences, shard_bytes=1, top_ids=4, taps=False):
-    target = Target(name="chain", dtype="float64", vocab_size=size)
-    manifest = Manifest(target=target, temperature=1.0, seed=0, top_ids=top_ids, tap_layers=(0,) * taps)
+    target = Target(name="chain", revision=None, dtype="float64", vocab_size=size, tokenizer=None)
+    manifest = Manifest(target=target, temperature=1.0, seed=0, top_ids=top_ids, tap_layers=(0,) * taps, shards=())
     write_capture(folder, manifest, sequences, shard_bytes)
     return folder

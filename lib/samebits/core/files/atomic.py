@@ -10,16 +10,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes, *, overwrite: bool = True) -> None:
-    write_together({path: data}, overwrite=overwrite)
+def write_atomically(path: Path, data: bytes, *, overwrite: bool = True, mode: int = 0o666) -> None:
+    write_together({path: data}, overwrite=overwrite, mode=mode)
 
 
-def write_together(files: Mapping[Path, bytes], *, overwrite: bool = True) -> None:
-    """None takes its name until all are written, so a full disk cannot leave them disagreeing."""
+def write_together(files: Mapping[Path, bytes], *, overwrite: bool = True, mode: int = 0o666) -> None:
+    """Writes the files under temporary names and then renames them, so a full disk cannot make them disagree."""
     partials = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial") for path in files}
     try:
         for path, data in files.items():
-            with naming(path), partials[path].open("xb") as file:
+            with (
+                naming(path),
+                open(partials[path], "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
+            ):
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

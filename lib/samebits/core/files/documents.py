@@ -1,16 +1,16 @@
-"""Reads JSON documents into dataclasses, refusing what does not fit their annotations."""
+"""Reads JSON documents into dataclasses, which pydantic checks against their annotations."""
 
 from __future__ import annotations
 
 import json
-import math
 import re
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from types import UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+from pydantic_core import PydanticCustomError
 
 from samebits.core.errors import InputError
 
@@ -19,19 +19,27 @@ MAX_NESTING = 64
 Record = TypeVar("Record")
 
 
-@dataclass(frozen=True)
-class Rule:
-    """For use in `Annotated`."""
+def matching(pattern: str, meaning: str) -> AfterValidator:
+    """Returns a constraint on text whose refusal gives its meaning, where pydantic's own would print the pattern."""
 
-    wanted: str
-    holds: Callable[[Any], object]
+    def require(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise PydanticCustomError("mismatch", "Input should be {meaning}", {"meaning": meaning})
+        return text
+
+    return AfterValidator(require)
 
 
-Digest = Annotated[str, Rule("a SHA-256 in hex", re.compile(r"[0-9a-f]{64}").fullmatch)]
-Label = Annotated[str, Rule("text", len)]
-Count = Annotated[int, Rule("from 0 to 2^48", lambda number: 0 <= number <= 1 << 48)]
-Length = Annotated[int, Rule("from 1 to 2^24", lambda number: 0 < number <= 1 << 24)]
-FileName = Annotated[str, Rule("that of a file in this folder", re.compile(r"\w[\w.-]*").fullmatch)]
+# Strict, so that neither "3" nor true is taken for a number.
+Count = Annotated[int, Field(strict=True, ge=0, le=1 << 48)]
+Length = Annotated[int, Field(strict=True, ge=1, le=1 << 24)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+Digest = Annotated[str, matching("[0-9a-f]{64}", "a SHA-256 in hex")]
+Label = Annotated[str, Field(min_length=1)]
+FileName = Annotated[str, matching(r"\w[\w.-]*", "the name of a file in this folder")]
+
+_adapter = cache(TypeAdapter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,62 +56,40 @@ def read_document(path: Path, limit: int = MAX_BYTES) -> bytes:
 
 
 def parse(kind: type[Record], content: bytes, path: Path) -> Record:
-    try:
-        return as_record(kind, _shallow_json(content))
-    except ValueError as error:
-        raise InputError(f"{path} cannot be used: {error}") from error
-
-
-def _shallow_json(content: bytes) -> Any:
-    too_deep = ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+    """Returns the JSON in `content` as a `kind`. `path` names the document in a refusal."""
     try:
         document = json.loads(content)
+        _require_shallow(document)
     except RecursionError:
-        raise too_deep from None
-    level = [document]
+        raise InputError(f"{path} cannot be used: it is nested deeper than the limit of {MAX_NESTING} levels") from None
+    except ValueError as error:
+        raise InputError(f"{path} cannot be used: {error}") from error
+    # A format's default version is for writing: a document that is read must state its own.
+    return validated(
+        kind, {"schema": None} | document if hasattr(kind, "schema") and type(document) is dict else document, path
+    )
+
+
+def validated(kind: type[Record], value: object, source: object) -> Record:
+    """Returns `value` as a `kind`. A refusal names `source` and the field, but no value, since it may be private."""
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "the document"
+        problem = "there is no such setting" if first["type"] == "unexpected_keyword_argument" else first["msg"]
+        raise InputError(f"{source} cannot be used: {field}: {problem}") from None
+
+
+def _require_shallow(document: object) -> None:
+    level: list[Any] = [document]
     for _ in range(MAX_NESTING):
         containers = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
         level = [item for container in containers for item in container]
     if level:
-        raise too_deep
-    return document
+        raise RecursionError
 
 
 def serialize(record: Any) -> bytes:
+    """Returns a dataclass as JSON. Stored digests cover these very bytes, so the spelling must never change."""
     return json.dumps(asdict(record), indent=1).encode() + b"\n"
-
-
-def as_record(kind: Any, value: Any, where: str = "the document") -> Any:
-    """Every field must be there. Messages give no value, since it may be private."""
-
-    def require(holds: object, wanted: str) -> None:
-        if not holds:
-            raise ValueError(f"{where} must be {wanted}")
-
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is Annotated:
-        value = as_record(arguments[0], value, where)
-        require(arguments[1].holds(value), arguments[1].wanted)
-    elif origin is Literal:
-        require(value in arguments, " or ".join(map(repr, arguments)))
-    elif origin in (Union, UnionType):  # only ever X | None
-        return None if value is None else as_record(arguments[0], value, where)
-    elif origin is tuple:
-        require(isinstance(value, list), "a list")
-        return tuple(as_record(arguments[0], item, f"an entry of {where}") for item in value)
-    elif origin is dict:
-        require(isinstance(value, dict), "an object")
-        return {key: as_record(arguments[1], item, key) for key, item in value.items()}
-    elif isinstance(kind, type) and is_dataclass(kind):
-        require(isinstance(value, dict), "an object")
-        return kind(**{name: as_record(field, value.get(name, ...), name) for name, field in _fields_of(kind).items()})
-    elif kind is float:
-        require(type(value) is int or (type(value) is float and math.isfinite(value)), "a finite number")
-    elif kind is not Any:
-        require(type(value) is kind, f"of type {kind.__name__}")
-    return value
-
-
-@cache
-def _fields_of(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind, include_extras=True)

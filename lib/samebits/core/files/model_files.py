@@ -13,9 +13,8 @@ from typing import Any
 from samebits.core.errors import InputError, some_of
 from samebits.core.files.documents import parse, read_document
 from samebits.core.files.hashing import on_all_cores
-from samebits.core.files.tensor_files import StoredTensor, read_header, tensor_files
+from samebits.core.files.tensor_files import INDEX, StoredTensor, read_header, read_index, tensor_files
 
-INDEX = "model.safetensors.index.json"
 MAX_JSON_BYTES = 64 << 20
 Progress = Callable[[float, float], None]  # the work done, and the work in all
 
@@ -85,14 +84,9 @@ def read_settings(path: Path) -> dict[str, Any]:
     return parse(dict[str, Any], read_document(path, MAX_JSON_BYTES), path) if path.is_file() else {}
 
 
-@dataclass(frozen=True)
-class _Index:
-    weight_map: dict[str, str]
-
-
 def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     index = folder / INDEX
-    listed = parse(_Index, read_document(index, MAX_JSON_BYTES), index).weight_map if index.is_file() else None
+    listed = read_index(index) if index.is_file() else None
     if listed is None and not any(folder.glob("*.safetensors")) and any(folder.glob("*.bin")):
         raise InputError(f"{folder} holds pickled weights (.bin), which samebits never opens: save them as safetensors")
     files = {path.name: path for path in tensor_files(folder)}

@@ -20,8 +20,10 @@ from samebits.core.bits.digest import start_digest
 from samebits.core.bits.elements import word_dtype
 from samebits.core.bits.pieces import PIECE_BYTES
 from samebits.core.errors import InputError
+from samebits.core.files.documents import parse, read_document
 from samebits.core.files.hashing import CACHED_BYTES
 
+INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_DIMENSIONS = 64
 
@@ -141,6 +143,16 @@ def _stored_tensor(path: Path, name: str, entry: dict[str, Any], data_start: int
     if tensor.nbytes != end - begin:
         raise ValueError(f"tensor {name!r} has {end - begin:,} bytes, and its shape needs {tensor.nbytes:,}")
     return tensor
+
+
+@dataclass(frozen=True)
+class _Index:
+    weight_map: dict[str, str]
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Returns the name of each tensor's file, from the index of a sharded checkpoint."""
+    return parse(_Index, read_document(path, 64 << 20), path).weight_map
 
 
 def tensor_files(folder: Path, *, recursive: bool = False) -> list[Path]:

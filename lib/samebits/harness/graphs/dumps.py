@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import stat
-import tempfile
 from pathlib import Path
 
 import torch
 from safetensors.torch import save
 
 from samebits.core.errors import InputError
+from samebits.core.files.atomic import write_atomically
 
 SCHEMA = "samebits.dump/1"
 
@@ -39,8 +39,4 @@ class DumpFolder:
 
     def write(self, path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
         self.make_private()
-        with tempfile.NamedTemporaryFile(dir=self.folder, prefix=".", suffix=".partial") as partial:  # mode 0600
-            partial.write(save(tensors, metadata | {"schema": SCHEMA}))
-            partial.flush()
-            os.fsync(partial.fileno())
-            os.link(partial.name, path)  # unlike a rename, this fails if the name is taken
+        write_atomically(path, save(tensors, metadata | {"schema": SCHEMA}), overwrite=False, mode=0o600)

@@ -7,12 +7,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import safetensors.torch
 import torch
+from pydantic import Field, with_config
 
 from samebits.core.errors import InputError, some_of
 from samebits.core.files.atomic import write_atomically
+from samebits.core.files.documents import Label, matching, validated
 from samebits.core.files.hashing import listing_digest
 from samebits.core.files.model_files import open_model
 from samebits.core.files.tensor_files import tensors_in
@@ -20,6 +23,8 @@ from samebits.core.files.tensor_files import tensors_in
 SCHEMA = "samebits.component/1"
 MAX_BYTES = 1 << 30
 MAX_LOOPS = 1024
+_REVISION = "a whole commit hash, or the backbone's SHA-256 that samebits.write_component fills in"
+_Flag = Annotated[str, matching("(?i)true|false", "true or false")]
 
 
 @dataclass(frozen=True)
@@ -60,34 +65,30 @@ class Component:
                 raise InputError(f"the component covers only some loops of {group}: it lacks loop {some_of(absent)}")
 
 
+@with_config(str_strip_whitespace=True)
+@dataclass(frozen=True)
+class _Metadata:
+    """safetensors stores metadata as text, and users write it by hand."""
+
+    schema: Annotated[str, matching(f"(?i){SCHEMA}", SCHEMA)]
+    completed: _Flag
+    full_run: _Flag
+    model: Label
+    revision: Annotated[str, matching("(?i)[0-9a-f]{40}|[0-9a-f]{64}", _REVISION)]
+    loops: Annotated[int, Field(ge=1, le=9999)] | None = None
+
+
 def parse_component(path: Path, content: memoryview) -> Component:
-    tensors, metadata = tensors_in(path, content)
-
-    def field(name: str, pattern: str, wanted: str) -> str:
-        value = str(metadata.get(name, "")).strip()
-        if not re.fullmatch(pattern, value, re.IGNORECASE | re.ASCII):
-            raise InputError(f"{path} is not a usable component: `{name}` in its metadata must be {wanted}")
-        return value
-
-    field("schema", re.escape(SCHEMA), SCHEMA)
-    if field("completed", "true|false", "true or false").lower() == "false":
+    tensors, stored = tensors_in(path, content)
+    metadata = validated(_Metadata, stored, f"the metadata of the component {path}")
+    if metadata.completed.lower() == "false":
         raise InputError(f"{path} says that its calibration did not complete, so it cannot be packed")
-    loops = int(field("loops", r"[1-9]\d{0,3}", "a positive number")) if "loops" in metadata else None
     scalings: dict[tuple[str, int | None], torch.Tensor] = {}
     for name, tensor in tensors.items():
         variant = re.fullmatch(r"(.*)\.loop_(0|[1-9][0-9]{0,5})", name)
         scalings[(variant[1], int(variant[2])) if variant else (name, None)] = tensor
-    return Component(
-        model=field("model", ".+", "the model's name"),
-        revision=field(
-            "revision",
-            "[0-9a-f]{40}|[0-9a-f]{64}",
-            "a whole commit hash, or the backbone's SHA-256 that samebits.write_component fills in",
-        ).lower(),
-        full_run=field("full_run", "true|false", "true or false").lower() == "true",
-        loops=loops,
-        scalings=scalings,
-    )
+    full_run = metadata.full_run.lower() == "true"
+    return Component(metadata.model, metadata.revision.lower(), full_run, metadata.loops, scalings)
 
 
 def write_component(

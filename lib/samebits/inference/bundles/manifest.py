@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import torch
+from pydantic import Field, StrictBool
 
 from samebits.core.errors import DamagedData, InputError, some_of
-from samebits.core.files.documents import Count, Digest, FileName, Label, Length, Rule, StoredFile, serialize
+from samebits.core.files.documents import Count, Digest, FileName, Label, Length, StoredFile, serialize
 from samebits.core.files.hashing import listing_digest
 from samebits.inference.bundles.component import MAX_LOOPS
 from samebits.inference.packed.groups import projection_groups
@@ -20,7 +21,7 @@ UNFINISHED = "manifest.json.partial"
 COMPONENT = "component.safetensors"
 MAX_BYTES = 64 << 20
 
-Loops = Annotated[int, Rule(f"from 1 to {MAX_LOOPS}", lambda loops: 0 < loops <= MAX_LOOPS)]
+Loops = Annotated[Length, Field(le=MAX_LOOPS)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ class Backbone:
 class Projection:
     name: Label
     loop: Count | None
-    shape: Annotated[tuple[Length, ...], Rule("[N, K]", lambda shape: len(shape) == 2)]
+    shape: Annotated[tuple[Length, ...], Field(min_length=2, max_length=2)]
     file: FileName
 
     @property
@@ -47,7 +48,7 @@ class Projection:
 class Manifest:
     schema: Literal["samebits.bundle/1"] = "samebits.bundle/1"
     status: Literal["complete", "partial"]
-    diagnostic: bool
+    diagnostic: StrictBool
     dtype: Literal["bfloat16", "float16", "float32"]
     group_size: Length
     loops: Loops

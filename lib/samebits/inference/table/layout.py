@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Iterable
@@ -12,10 +11,9 @@ from pathlib import Path
 import torch
 
 from samebits.core.errors import InputError
-from samebits.core.files.tensor_files import StoredTensor
+from samebits.core.files.tensor_files import INDEX, StoredTensor, read_index
 
 ROW_DTYPES = (torch.float8_e4m3fn, torch.bfloat16)
-_INDEX_FILE = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,8 @@ def find_layout(folder: Path, prefix: str, tensors: Iterable[tuple[str, StoredTe
         raise InputError(f"{folder} has no tensor {prefix}.shard_0.weight{known}")
 
     # Nothing in the shards shows that the last one is missing, but a checkpoint's index does.
-    listed = [int(match[1]) for match in map(shard_name.fullmatch, _indexed_names(folder)) if match]
+    indexed = read_index(folder / INDEX) if (folder / INDEX).exists() else {}
+    listed = [int(match[1]) for match in map(shard_name.fullmatch, indexed) if match]
     for number in range(max([len(found) - 1, *listed]) + 1):
         if number not in found:
             raise InputError(f"{prefix}.shard_{number}.weight is missing from {folder}")
@@ -60,15 +59,6 @@ def find_layout(folder: Path, prefix: str, tensors: Iterable[tuple[str, StoredTe
     if scale is not None and (scale.dtype is not torch.float32 or math.prod(scale.shape) != 1):
         raise InputError(f"{prefix}.weight_scale must be one float32, not {scale.dtype} {list(scale.shape)}")
     return TableLayout(shards, scale)
-
-
-def _indexed_names(folder: Path) -> list[str]:
-    if not (index := folder / _INDEX_FILE).exists():
-        return []
-    try:
-        return list(json.loads(index.read_bytes())["weight_map"].keys())
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{index} is not a safetensors index: {error!r}") from error
 
 
 def _require_regular(prefix: str, shards: list[StoredTensor]) -> None:

@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from samebits.core.errors import InputError
-from samebits.core.files.documents import Rule, parse, read_document
+from samebits.core.files.documents import Number, Positive, parse, read_document
 from samebits.core.verdict import Outcome, Result, Status
 
 MARGIN = 0.05
@@ -22,13 +24,11 @@ _PARTS = 5
 _USUAL_DRIFT = 0.05
 _RUNS_BEFORE_EACH_JUDGING = (1, 3, 7, 15)
 
-Positive = Annotated[float, Rule("positive", lambda number: number > 0)]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     ratio: Positive
-    spread: Annotated[float, Rule("at least 0", lambda number: number >= 0)]  # of its logarithm, between processes
+    spread: Annotated[Number, Field(ge=0)]  # of its logarithm, between processes
     seconds: Positive
     yardstick_seconds: Positive
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
+from pydantic import Field, StrictInt
 
-from samebits.core.files.documents import Count, Digest, Label, Length, Rule, StoredFile
+from samebits.core.files.documents import Count, Digest, Label, Length, Positive, StoredFile
 
 MANIFEST = "manifest.json"
 TAP_WINDOW = 128
@@ -23,21 +24,21 @@ class Shard:
 @dataclass(frozen=True, kw_only=True)
 class Target:
     name: str
-    revision: str | None = None
+    revision: str | None
     dtype: str
     vocab_size: Length
-    tokenizer: Digest | None = None
+    tokenizer: Digest | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     schema: Literal["samebits.capture/1"] = "samebits.capture/1"
     target: Target
-    temperature: Annotated[float, Rule("positive", lambda number: number > 0)]
-    seed: int
-    top_ids: Annotated[int, Rule("from 1 to 1,024", lambda count: 0 < count <= 1024)]
-    tap_layers: tuple[Count, ...] = ()
-    shards: tuple[Shard, ...] = ()
+    temperature: Positive
+    seed: StrictInt
+    top_ids: Annotated[Length, Field(le=1024)]
+    tap_layers: tuple[Count, ...]
+    shards: tuple[Shard, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class SequenceInfo:
     id: Count  # its place among the prompts, which fixes the order of anchors
     split: Label
     family: Label
-    sources: Annotated[tuple[Label, ...], Rule("a list with at least one", len)]
+    sources: Annotated[tuple[Label, ...], Field(min_length=1)]
     gen_start: Length
     length: Length
     tokens_sha256: Digest

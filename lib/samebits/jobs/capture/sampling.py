@@ -44,7 +44,7 @@ class Sampler:
         )  # fmt: skip
         return Manifest(
             target=target, temperature=self.temperature, seed=self.seed, tap_layers=self.tap_layers,
-            top_ids=min(self.top_ids, target.vocab_size),
+            top_ids=min(self.top_ids, target.vocab_size), shards=(),
         )  # fmt: skip
 
     def tokenize(self, prompt: Prompt, chat: bool) -> list[int]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from samebits.core.errors import InputError, some_of
-from samebits.core.files.documents import as_record, parse, read_document
+from samebits.core.files.documents import parse, read_document, validated
 from samebits.core.verdict import Outcome, Result, Status
 
 Receipt = dict[str, Any]
@@ -38,7 +38,7 @@ def read_receipt(run: Path) -> Receipt:
     path = run / "receipt.json" if run.is_dir() else run
     receipt = parse(dict[str, Any], read_document(path), path)
     try:
-        as_record(_Required, receipt)
+        validated(_Required, receipt, "it")
         _stack(receipt), [check.get("facts", {}).get("digest") for check in receipt["checks"]]
     except (ValueError, AttributeError, TypeError) as error:
         raise InputError(f"{path} is not a receipt that this samebits knows: {error}") from error

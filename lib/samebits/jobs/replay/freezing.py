@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from samebits.core.errors import InputError
-from samebits.core.files.documents import Count, Digest, as_record, parse, read_document
+from samebits.core.files.documents import Count, Digest, Number, parse, read_document, validated
 from samebits.jobs.replay.figures import ARMS
 from samebits.jobs.replay.intervals import estimates
 from samebits.jobs.replay.population import Population
@@ -38,15 +38,15 @@ class Identities:
     capture: Digest
     split: str | None
     drafter: dict[str, str]
-    policy: dict[str, float]
+    policy: dict[str, Count | Number]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FrozenRequest:
     sequence: Count
     anchors: Count
-    sampled: float
-    greedy: float
+    sampled: Number
+    greedy: Number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,15 +59,12 @@ class Frozen:
 
     @property
     def requests(self) -> tuple[FrozenRequest, ...]:
-        return as_record(tuple[FrozenRequest, ...], self.scores.get("by_request"), "by_request")
+        return validated(tuple[FrozenRequest, ...], self.scores.get("by_request"), "the frozen run's by_request")
 
 
 def read_frozen(path: Path) -> Frozen:
     frozen = parse(Frozen, read_document(path), path)
-    try:
-        requests, population = frozen.requests, frozen.population
-    except ValueError as error:
-        raise InputError(f"{path} cannot be used: {error}") from error
+    requests, population = frozen.requests, frozen.population
     if (len(requests), sum(request.anchors for request in requests)) != (population.sequences, population.anchors):
         raise InputError(f"{path} contradicts itself: its requests do not add up to its population")
     return frozen

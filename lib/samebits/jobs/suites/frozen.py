@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 from samebits.core import paths
-from samebits.core.errors import InputError
 from samebits.core.files.atomic import write_json
+from samebits.core.files.documents import Digest, parse, read_document
 
 FROZEN_FILE = paths.FIXTURES / "digests.json"
-SCHEMA = "samebits.frozen/1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FrozenDigests:
+    schema: Literal["samebits.frozen/1"] = "samebits.frozen/1"
+    digests: dict[str, Digest]
 
 
 def read_frozen(path: Path = FROZEN_FILE) -> dict[str, str]:
-    document = json.loads(path.read_bytes())
-    if document.get("schema") != SCHEMA:
-        raise InputError(f"{path} has schema {document.get('schema')!r}, and this release reads {SCHEMA}")
-    return document["digests"]
+    return parse(_FrozenDigests, read_document(path), path).digests
 
 
 def write_frozen(digests: Mapping[str, str], path: Path = FROZEN_FILE) -> None:
-    write_json(path, {"schema": SCHEMA, "digests": dict(sorted(digests.items()))})
+    write_json(path, asdict(_FrozenDigests(digests=dict(sorted(digests.items())))))
 
 
 def require_frozen(name: str, digest: str, frozen: Mapping[str, str]) -> None:
