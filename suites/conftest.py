@@ -89,6 +89,7 @@ def agrees(record: Callable[..., None]) -> Callable[..., None]:
             parity={"sides": outcomes[0].group, "unit": outcomes[0].facts["unit"], "layers": layers},
         )
         result = Result("parity", outcomes[0].group, outcomes)
+        record(**next(({"picture": one.facts["picture"]} for one in outcomes if "picture" in one.facts), {}))
         if not result:
             (pytest.fail if result.failures else pytest.skip)(repr(result))
 

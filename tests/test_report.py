@@ -10,7 +10,7 @@ import torch
 
 from commands import ROOT, samebits
 from samebits import Result, find_difference
-from samebits.core.bits.picture import illustrated
+from samebits.core.bits.difference import picture_facts
 from samebits.core.verdict import Outcome, Status
 from samebits.jobs.receipt.page import report_html
 from samebits.jobs.receipt.writer import ReceiptWriter
@@ -20,7 +20,7 @@ FIRST_RECEIPT = ROOT / "tests/stored/receipt-1.json"
 
 
 def pictured(actual, expected):
-    return illustrated(Outcome("", "", Status.FAIL, f"wrong\n{find_difference(actual, expected)}")).facts["picture"]
+    return picture_facts("wrong", find_difference(actual, expected))["picture"]
 
 
 def test_the_picture_shows_where_bits_differ():
@@ -31,7 +31,7 @@ def test_the_picture_shows_where_bits_differ():
     assert (picture["rows"], picture["columns"]) == (64, 640)
     assert list(picture["lines"]) == ["09" + "0" * 62, *["0" * 64] * 30, "0" * 63 + "1"]
     assert pictured(torch.tensor(1), torch.tensor(2))["lines"] == ("9",)
-    assert "picture" not in illustrated(Outcome("", "", Status.FAIL, "another matter")).facts
+    assert "picture" not in picture_facts("another matter", find_difference(actual, expected[0]))
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from samebits.core.bits.trees import map_tensors, tensors_in
 from samebits.core.errors import InputError
 from samebits.core.timing import InAGraph, InTurn, Measurement, copies_to_outgrow_the_cache
 from samebits.harness.checks.answers import require_answer
 from samebits.harness.rig import Rig
 from samebits.harness.scenario import Function, Purpose
 from samebits.harness.subject import Subject, scenarios_of
-from samebits.harness.values import map_tensors, snapshot, tensors_in
+from samebits.harness.values import snapshot
 
 _MOST_COPIES = 64
 _BYTES_A_SECOND_FOR_A_CORE = 256e9  # a cache line in every cycle

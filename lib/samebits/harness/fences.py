@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from samebits.core.bits.elements import as_words, dtype_name
+from samebits.core.bits.trees import tensors_in
 from samebits.harness.interception import Interception
-from samebits.harness.values import Fault, tensors_in
+from samebits.harness.values import Fault
 
 _FENCE_BYTES = 4096  # a multiple of every alignment that a kernel may look at
 _LONGEST_FENCE_BYTES = 1 << 20

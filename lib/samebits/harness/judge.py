@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from samebits.core.bits.picture import illustrated
+from samebits.core.bits.difference import picture_facts
 from samebits.core.errors import InputError, shortage
 from samebits.core.machine.devices import choose_device
 from samebits.core.verdict import Outcome, Result, Status
@@ -112,7 +112,7 @@ class Judge:
             return Outcome(self.job.name, check.name, Status.NOT_RUN, "the CUDA context was poisoned before it")
         started, device = time.monotonic(), torch.device(self.job.device)
         with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            outcome = illustrated(self._run(check, device))
+            outcome = self._run(check, device)
         outcome.seconds = time.monotonic() - started
         self._overruns |= check is BOUNDS and outcome.facts.get("fault", False)
 
@@ -147,7 +147,7 @@ class Judge:
                 raise CannotTest(f"it has no case {self.job.case}")
         except Fault as fault:
             outcome.status, outcome.message = Status.FAIL, f"smallest failing case found: {case}\n{fault}"
-            outcome.facts = {"fault": True, "case": case}
+            outcome.facts = {"fault": True, "case": case, **picture_facts(*fault.args)}
             outcome.rerun = self.job.rerun(case)
             if not self._fails_alone(check, rig, name):
                 outcome.message += "\nthat case passes on a fresh build, so the calls before it play a part"

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from samebits.core.bits.trees import named_tensors
+from samebits.core.bits.difference import Mismatch
+from samebits.core.bits.trees import map_tensors, named_tensors
 from samebits.harness.fences import Fences
 from samebits.harness.scenario import Case, Function, Inputs, Scenario
 from samebits.harness.subject import Subject
-from samebits.harness.values import Fault, Snapshot, first_difference, map_tensors, one_nan, snapshot
+from samebits.harness.values import Fault, Snapshot, first_difference, one_nan, snapshot
 
 # A check yields its cases by name, smallest first. Running one raises Fault, or nothing.
 Probes = Iterator[tuple[str, Callable[[], None]]]
@@ -76,15 +77,15 @@ class Rig:
         if (sharpened := self.scenario.sharpen(inputs)) is not None and self.accepts(sharpened):
             yield sharpened, True
 
-    def difference(self, actual: Snapshot, expected: Snapshot, made_up: bool = False) -> str | None:
+    def difference(self, actual: Snapshot, expected: Snapshot, made_up: bool = False) -> Mismatch | str | None:
         # Made-up inputs may overflow, and nobody promises the payload of the NaN that follows.
         return first_difference(actual, expected, self.scenario.settle, *([one_nan] if made_up else []))
 
     def require_same(self, actual: Snapshot, expected: Snapshot, complaint: str, made_up: bool = False) -> None:
         if difference := self.difference(actual, expected, made_up):
             note = " (on your inputs with two huge entries put in each row)" if made_up else ""
-            raise Fault(f"{complaint}{note}\n{difference}")
+            raise Fault(complaint + note, difference)
 
     def require_right(self, actual: Snapshot, case: Case, complaint: str = "the answer is wrong") -> None:
         if difference := self.difference(actual, named_tensors(case.expected)):
-            raise Fault("\n".join(filter(None, [complaint, difference, self.scenario.hint(case, actual)])))
+            raise Fault(complaint, difference, self.scenario.hint(case, actual))

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from samebits.core.bits.elements import as_words
+from samebits.core.bits.trees import tensors_in, with_tensors
 from samebits.harness.rig import Rig
 from samebits.harness.scenario import Inputs
-from samebits.harness.values import CannotTest, Snapshot, tensors_in, with_tensors
+from samebits.harness.values import CannotTest, Snapshot
 
 
 @dataclass(frozen=True)

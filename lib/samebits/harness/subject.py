@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from samebits.core.bits.seeded import Seeded, powers_of_two
+from samebits.core.bits.trees import map_tensors, tensors_in
 from samebits.core.errors import InputError
 from samebits.harness.graphs.capture import CapturedStep
 from samebits.harness.scenario import Case, Contract, Function, Inputs, Purpose, Scenario
-from samebits.harness.values import is_arithmetic, map_tensors, tensors_in
+from samebits.harness.values import is_arithmetic
 
 CLAIMS = ("batch-invariant", "layout-invariant", "compile", "graph")
 _LARGEST_INPUT_BYTES = 64 << 20

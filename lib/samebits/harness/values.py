@@ -3,38 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from samebits.core.bits.compare import find_difference
+from samebits.core.bits.difference import DifferentBits, Mismatch
 from samebits.core.bits.elements import as_words, is_sign_magnitude
 from samebits.core.bits.trees import named_tensors
 
 Snapshot = dict[str, torch.Tensor]  # every tensor of an output, by its path
 
 
-class Fault(Exception):
+class Fault(DifferentBits):
     """The subject gave wrong bytes, or touched bytes that are not its own."""
 
 
 class CannotTest(Exception):
     """The check could not be made. That is no fault, and no pass either."""
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, change, tree)
-
-
-def with_tensors(tree: Any, tensors: list[torch.Tensor]) -> Any:
-    """The same tree with its tensors replaced, in the order of tensors_in."""
-    remaining = iter(tensors)
-    return map_tensors(lambda _: next(remaining), tree)
 
 
 def snapshot(output: Any) -> Snapshot:
@@ -43,7 +30,7 @@ def snapshot(output: Any) -> Snapshot:
 
 def first_difference(
     actual: Snapshot, expected: Snapshot, *settle: Callable[[torch.Tensor], torch.Tensor]
-) -> str | None:
+) -> Mismatch | str | None:
     """`settle` erases permitted differences, and runs only after a plain comparison has found some."""
     if actual.keys() != expected.keys():
         return f"the output holds {', '.join(actual)}, and should hold {', '.join(expected)}"
@@ -55,7 +42,7 @@ def first_difference(
                 left, right = erase(left), erase(right)
                 mismatch = find_difference(left, right)
         if mismatch:
-            return f"{path}: {mismatch}"
+            return replace(mismatch, name=path)
     return None
 
 

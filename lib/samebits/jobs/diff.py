@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from samebits.core.bits.compare import compare_headers
-from samebits.core.bits.picture import illustrated
+from samebits.core.bits.difference import Mismatch, picture_facts
 from samebits.core.bits.tally import Tally
 from samebits.core.errors import InputError
 from samebits.core.files.tensor_files import StoredTensor, read_header, tensor_files
@@ -27,13 +27,13 @@ def diff(actual: Path, expected: Path, progress: Callable[[int, int], None]) -> 
     )
     done, total = 0, sum(tensor.nbytes for tensor in left.values())
     for name in sorted(left.keys() | right.keys()):
-        if name in left and name in right:
-            message = _explain(left[name], right[name])
-        else:
-            message = f"only in {actual if name in left else expected}"
+        lone = f"only in {actual if name in left else expected}"
+        problem = _mismatch(left[name], right[name]) if name in left and name in right else lone
         done += left[name].nbytes if name in left else 0
         progress(done, total)
-        yield illustrated(Outcome("tensor", name, Status.FAIL if message else Status.PASS, message))
+        yield Outcome(
+            "tensor", name, Status.FAIL if problem else Status.PASS, str(problem or ""), facts=picture_facts(problem)
+        )
 
 
 def _list_tensors(path: Path) -> _Listing:
@@ -47,11 +47,11 @@ def _list_tensors(path: Path) -> _Listing:
     return listing
 
 
-def _explain(actual: StoredTensor, expected: StoredTensor) -> str:
+def _mismatch(actual: StoredTensor, expected: StoredTensor) -> Mismatch | None:
     if mismatch := compare_headers(actual.dtype, actual.shape, expected.dtype, expected.shape):
-        return str(mismatch)
+        return mismatch
     tally, start = Tally(actual.dtype, actual.shape), 0
     for left, right in zip(actual.pieces(), expected.pieces(), strict=True):
         tally.add(start, left, right)
         start += len(left)
-    return str(tally.difference() or "")
+    return tally.difference()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
-from samebits.core.bits.difference import Difference, Incomparable
+from samebits.core.bits.difference import DifferentBits, Incomparable, Mismatch
 from samebits.core.bits.elements import dtype_name
 from samebits.core.bits.pieces import flat_words, is_stored_flat, row_major_pieces
 from samebits.core.bits.scan import differing_spans
@@ -15,11 +17,11 @@ def assert_same_bits(actual: torch.Tensor, expected: torch.Tensor, *, what: str 
     """Raise an AssertionError that explains the mismatch, if there is one. `what` names the tensors in it."""
     __tracebackhide__ = True
     if mismatch := find_difference(actual, expected):
-        raise AssertionError(f"{what}: {mismatch}" if what else str(mismatch))
+        raise DifferentBits(replace(mismatch, name=what))
 
 
-def find_difference(actual: torch.Tensor, expected: torch.Tensor) -> Difference | Incomparable | None:
-    """None if the two tensors are the same, else the explanation."""
+def find_difference(actual: torch.Tensor, expected: torch.Tensor) -> Mismatch | None:
+    """Returns how the two tensors differ, or None if they are the same."""
     actual, expected = _readable("actual", actual), _readable("expected", expected)
     if mismatch := compare_headers(actual.dtype, tuple(actual.shape), expected.dtype, tuple(expected.shape)):
         return mismatch

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 
 from samebits.core.bits.elements import Element, dtype_name
+from samebits.core.bits.picture import Picture
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Difference:
     count: int
     samples: tuple[Sample, ...]  # the first few, in row-major order
     patterns: tuple[str, ...]
+    picture: Picture = field(repr=False)
+    name: str = ""  # of the tensors, for the message
 
     def __str__(self) -> str:
         total = math.prod(self.shape)
@@ -41,7 +45,7 @@ class Difference:
         lines += [str(sample) for sample in self.samples]
         if self.count > len(self.samples):
             lines.append(f"and {self.count - len(self.samples):,} more")
-        return "\n  ".join(lines)
+        return f"{self.name}: " * bool(self.name) + "\n  ".join(lines)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,24 @@ class Incomparable:
     what: str
     actual: object
     expected: object
+    name: str = ""
 
     def __str__(self) -> str:
-        return f"{self.what} differs: actual {self.actual}, expected {self.expected}"
+        return (
+            f"{self.name}: " * bool(self.name) + f"{self.what} differs: actual {self.actual}, expected {self.expected}"
+        )
+
+
+Mismatch = Difference | Incomparable
+
+
+class DifferentBits(AssertionError):
+    """Its arguments are the lines of its message. A Difference among them keeps its picture for the report."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, filter(None, self.args)))
+
+
+def picture_facts(*evidence: object) -> dict[str, Any]:
+    """Returns an outcome's `picture` fact, from the first Difference among `evidence`, or no fact."""
+    return next(({"picture": asdict(item.picture)} for item in evidence if isinstance(item, Difference)), {})

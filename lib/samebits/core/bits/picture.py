@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
-
-from samebits.core.verdict import Outcome
 
 _MOST_CELLS = (32, 64)
 _LEVELS = 9
@@ -44,19 +41,3 @@ class Sketch:
         )
         levels = (-(-self._counts * _LEVELS // np.outer(heights, widths)) + ord("0")).astype(np.uint8)
         return Picture(*self._sides, tuple(line.tobytes().decode() for line in levels))
-
-
-# A difference reaches its outcome only as words, inside an exception of anyone's making.
-_recent: deque[tuple[str, Picture]] = deque(maxlen=16)
-
-
-def remember(words: str, picture: Picture) -> None:
-    _recent.appendleft((words, picture))
-
-
-def illustrated(outcome: Outcome) -> Outcome:
-    """Adds the picture of the latest difference in this process that its message quotes."""
-    for words, picture in list(_recent) if outcome.message else ():
-        if all(line.strip() in outcome.message for line in words.splitlines()):
-            outcome.facts.setdefault("picture", asdict(picture))
-    return outcome

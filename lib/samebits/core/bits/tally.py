@@ -8,7 +8,7 @@ import torch
 from samebits.core.bits.difference import Difference, Sample
 from samebits.core.bits.elements import Element
 from samebits.core.bits.patterns import AxisPattern, ValuePattern
-from samebits.core.bits.picture import Sketch, remember
+from samebits.core.bits.picture import Sketch
 from samebits.core.bits.scan import differing_spans
 
 _SAMPLES = 5
@@ -62,9 +62,7 @@ class Tally:
         # A lone element's index says all there is to say about its place.
         places = [axis.describe(self._count) for axis in self._axes] if self._count > 1 else []
         patterns = tuple(filter(None, [*places, self._values.describe()]))
-        difference = Difference(self._dtype, self._shape, self._count, tuple(self._samples), patterns)
-        remember(str(difference), self._sketch.picture())
-        return difference
+        return Difference(self._dtype, self._shape, self._count, tuple(self._samples), patterns, self._sketch.picture())
 
 
 def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -1,9 +1,11 @@
-"""Finds the tensors in nested results, and names each by its path."""
+"""Finds and replaces the tensors in nested tuples, lists, mappings and dataclasses."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,9 @@ import torch
 
 
 def named_tensors(result: Any, root: str = "output") -> dict[str, torch.Tensor]:
-    """All that there is to compare in a result. Numbers, arrays and text become tensors; other objects are refused."""
+    """Returns all that a result holds, by path. Numbers, arrays and text become tensors; other objects are refused."""
     found = {}
-    for path, leaf in _leaves(root, result):
+    for path, leaf in leaves(result, root):
         if isinstance(leaf, str | bytes):
             leaf = np.array(bytearray(leaf.encode() if isinstance(leaf, str) else leaf), np.uint8)
         if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
@@ -29,19 +31,53 @@ def named_tensors(result: Any, root: str = "output") -> dict[str, torch.Tensor]:
     return found
 
 
-def tensors_by_path(root: str, value: Any) -> dict[str, torch.Tensor]:
-    """The tensors alone."""
-    return {path: leaf for path, leaf in _leaves(root, value) if isinstance(leaf, torch.Tensor)}
+def tensors_by_path(root: str, tree: Any) -> dict[str, torch.Tensor]:
+    """Returns the tensors of a tree by path, and passes over its other leaves."""
+    return {path: leaf for path, leaf in leaves(tree, root) if isinstance(leaf, torch.Tensor)}
 
 
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _leaves(f"{path}.{key}", item)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _leaves(f"{path}[{index}]", item)
-    else:
-        yield path, value
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each leaf with its path, such as `output.cache[0]`."""
+    if (children := _children(tree)) is None:
+        yield path, tree
+    for key, child in (children or {}).items():
+        yield from leaves(child, f"{path}[{key}]" if isinstance(tree, list | tuple) else f"{path}.{key}")
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Returns the tree with each leaf replaced by `change(leaf)`. An unchanged container is not copied."""
+    if (children := _children(tree)) is None:
+        return change(tree)
+    changed = {key: map_leaves(change, child) for key, child in children.items()}
+    if all(changed[key] is child for key, child in children.items()):
+        return tree
+    if isinstance(tree, list | tuple):
+        return getattr(tree, "_make", type(tree))(changed.values())  # a named tuple has _make
+    rebuilt = {} if isinstance(tree, Mapping) and not isinstance(tree, dict) else copy.copy(tree)
+    for key, child in changed.items():
+        (operator.setitem if isinstance(tree, Mapping) else object.__setattr__)(rebuilt, key, child)
+    return rebuilt
+
+
+def with_tensors(tree: Any, tensors: Iterable[torch.Tensor]) -> Any:
+    """Returns the tree with its tensors replaced, in the order of `tensors_in`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
+def _children(tree: Any) -> Mapping[Any, Any] | None:
+    if isinstance(tree, list | tuple):
+        return dict(enumerate(tree))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Mapping):
+        return {
+            field.name: getattr(tree, field.name) for field in dataclasses.fields(tree) if hasattr(tree, field.name)
+        }
+    return tree if isinstance(tree, Mapping) else None

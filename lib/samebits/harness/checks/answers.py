@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from samebits.core.bits.trees import map_tensors
 from samebits.harness.rig import FEW_ROWS, Probes, Rig
 from samebits.harness.scenario import Case, Function, Inputs
-from samebits.harness.values import Snapshot, map_tensors, snapshot
+from samebits.harness.values import Snapshot, snapshot
 
 _REPEATS = 8
 _CALLS_OF_A_LONG_RUN = 300

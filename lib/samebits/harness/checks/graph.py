@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from samebits.core.bits.trees import leaves, tensors_in
 from samebits.harness.checks.history import overwrite
 from samebits.harness.fences import soil_free_card_memory
 from samebits.harness.graphs.capture import StalledCopies, stall
 from samebits.harness.rig import Probes, Rig
 from samebits.harness.rows import Rows, find_rows
 from samebits.harness.scenario import Function, Inputs
-from samebits.harness.values import CannotTest, Fault, Snapshot, snapshot, tensors_in
+from samebits.harness.values import CannotTest, Fault, Snapshot, snapshot
 
 _LABELS = ("first", "second", "third")
 
@@ -59,11 +59,11 @@ class _Bucket:
                 lines.append(f"it is stale: that is the answer to the {label} input")
         if _plain_arguments(self.inputs[number]) != _plain_arguments(self.inputs[0]):
             lines.append("a Python argument differs from the one at capture, which a graph freezes: pass a tensor")
-        raise Fault("\n".join(lines))
+        raise Fault(*lines)
 
 
 def _plain_arguments(inputs: Inputs) -> list[str]:
-    return [repr(leaf) for leaf in pytree.tree_leaves(inputs) if not isinstance(leaf, torch.Tensor)]
+    return [repr(leaf) for _, leaf in leaves(inputs) if not isinstance(leaf, torch.Tensor)]
 
 
 def replays_like_eager(rig: Rig) -> Probes:
@@ -149,4 +149,4 @@ def _require_inert_padding(rig: Rig, layout: Rows, bucket: _Bucket, live: int) -
         for outputs in (of_live_rows(actual), *others):
             rig.require_same(outputs, plain, f"what lies in the padding after {live} live row(s) reaches the answer")
     if rig.accepts(inputs) and (difference := rig.difference(actual, rig.run(inputs), made_up=True)):
-        raise Fault(f"with NaN in the padding, replay differs from the eager call\n{difference}")
+        raise Fault("with NaN in the padding, replay differs from the eager call", difference)

@@ -8,11 +8,11 @@ from functools import cache, partial
 import torch
 
 from samebits.core.bits.compare import find_difference
-from samebits.core.bits.trees import named_tensors
+from samebits.core.bits.trees import map_tensors, named_tensors, tensors_in, with_tensors
 from samebits.harness.fences import span
 from samebits.harness.rig import FEW_ROWS, Probes, Rig
 from samebits.harness.scenario import Inputs
-from samebits.harness.values import Fault, is_arithmetic, map_tensors, snapshot, tensors_in, with_tensors
+from samebits.harness.values import Fault, is_arithmetic, snapshot
 
 # The rows of the call under test, and of the call that comes between: equal, in one tile, and far apart.
 _PAIRS = ((1, 1), (1, 2), (3, 3), (3, 4), (5, 8), (8, 5), (16, 1), (17, 32), (33, 64), (64, 64), (2, 129), (129, 513))
@@ -135,7 +135,7 @@ def inputs_unchanged(rig: Rig) -> Probes:
             rig.call(placed, build())
             for what, after, before in watched(inputs, placed):
                 if difference := find_difference(after, before):
-                    raise Fault(f"it changed {what}\n{difference}")
+                    raise Fault(f"it changed {what}", difference)
 
     for rows in rig.scenario.within(FEW_ROWS):
         yield f"rows={rows}", partial(probe, rows)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from samebits.core.bits.compare import find_difference
-from samebits.core.bits.trees import named_tensors
+from samebits.core.bits.trees import named_tensors, tensors_in, with_tensors
 from samebits.harness.rig import Probes, Rig
 from samebits.harness.scenario import Case
-from samebits.harness.values import Fault, Snapshot, snapshot, tensors_in, with_tensors
+from samebits.harness.values import Fault, Snapshot, snapshot
 
 _ROWS = (1, 3, 17, 64)
 _ALIGNMENT = 16  # GPU kernels may assume this much, and a misaligned load would poison the context
@@ -64,7 +65,9 @@ def _run_sliced(rig: Rig, case: Case, number: int, layout: Layout, filler: torch
     actual = snapshot(output)
     backing.as_strided(shape, strides, offset).copy_(tensor)  # its own elements are another check's business
     if difference := find_difference(backing, whole):
-        raise Fault(f"it wrote into the gaps of {rig.scenario.name_of_input(number)}\nits storage: {difference}")
+        raise Fault(
+            f"it wrote into the gaps of {rig.scenario.name_of_input(number)}", replace(difference, name="its storage")
+        )
     return actual
 
 

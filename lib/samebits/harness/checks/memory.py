@@ -7,10 +7,11 @@ from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
+from samebits.core.bits.trees import map_tensors
 from samebits.harness.fences import FencedAllocations, Fences, fresh_memory_holding
 from samebits.harness.rig import FEW_ROWS, Probes, Rig
 from samebits.harness.scenario import Function, Inputs
-from samebits.harness.values import Snapshot, map_tensors, snapshot
+from samebits.harness.values import Snapshot, snapshot
 
 # As floats: zero, NaN, and a large finite number, which a maximum does not ignore.
 _FILLS = (0x00, 0xFF, 0x7B)

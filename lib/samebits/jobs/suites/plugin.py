@@ -78,8 +78,15 @@ class _Recorder:
         return True
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, pytest.TestReport]:
+        from samebits.core.bits.difference import picture_facts
+
         report = yield
+        if call.excinfo:
+            errors = filter(None, [call.excinfo.value, call.excinfo.value.__context__])
+            item.user_properties += picture_facts(*(line for error in errors for line in error.args)).items()
         if call.excinfo and (reason := shortage(call.excinfo.value)):
             report.outcome, report.longrepr = "skipped", ("", 0, reason)
         return report
@@ -101,13 +108,10 @@ class _Recorder:
         self._phases.append(report)
 
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        from samebits.core.bits.picture import illustrated
-
         phases = self._phases
         outcome = Outcome(*name_of(nodeid), *_status(phases), seconds=sum(phase.duration for phase in phases))
         outcome.facts = dict(phases[-1].user_properties)
         if outcome.status is Status.FAIL:
-            illustrated(outcome)
             markers = phases[-1].keywords
             outcome.rerun = rerun_command(nodeid, "gpu" in markers or ("vllm" in markers and _has_gpu()))
         self._reporter.send("outcome", node_id=nodeid, outcome=asdict(outcome))

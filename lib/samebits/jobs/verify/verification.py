@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from samebits.core.bits.compare import find_difference
-from samebits.core.bits.picture import illustrated
+from samebits.core.bits.difference import picture_facts
 from samebits.core.errors import DamagedData, InputError
 from samebits.core.files.documents import StoredFile
 from samebits.core.files.hashing import on_all_cores
@@ -131,4 +131,4 @@ def _repacked(
     differences = list(filter(None, map(find_difference, weight.tensors, again.tensors)))
     message = f"it is not what packing its source gives\n{outcome.message or differences[0]}" if differences else ""
     status = Status.FAIL if differences else Status.PASS
-    return illustrated(Outcome(GROUP, entry.key, status, message, facts=outcome.facts))
+    return Outcome(GROUP, entry.key, status, message, facts=outcome.facts | picture_facts(*differences))

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from samebits.core.bits.compare import find_difference
-from samebits.core.bits.difference import Difference
-from samebits.core.bits.picture import illustrated
+from samebits.core.bits.difference import Difference, picture_facts
 from samebits.core.verdict import Outcome, Status
 from samebits.models.parity.reference import Reference
 from samebits.models.parity.taps import LOGITS, layer_of
@@ -25,6 +24,7 @@ _LIMITS = {2: 3.0, 4: 16.0}
 class _Finding:
     figure: float  # in yardsticks, or in differing elements
     problem: str = ""
+    difference: Difference | None = None
 
 
 def judge_bytes(group: str, actual: Trace, expected: Trace) -> list[Outcome]:
@@ -35,7 +35,7 @@ def judge_bytes(group: str, actual: Trace, expected: Trace) -> list[Outcome]:
         if not isinstance(difference, Difference):
             return _Finding(values.numel(), str(difference))
         request, position = wanted.places[difference.samples[0].index[0]].tolist()
-        return _Finding(difference.count, f"first at request {request}, position {position}\n{difference}")
+        return _Finding(difference.count, f"first at request {request}, position {position}\n{difference}", difference)
 
     return _by_layer(group, actual, expected, judge, "differing elements")
 
@@ -108,8 +108,7 @@ def _by_layer(
         outcome.facts["sites"][re.sub(r"^(loop_\d+\.)?(layers\.\d+\.)?", "", site)] = round(finding.figure, 2)
         if finding.problem and outcome.status is not Status.FAIL:
             outcome.status, outcome.message = Status.FAIL, f"the sides part at {site}: {finding.problem}"
-            outcome.facts["parts_at"] = site
-            illustrated(outcome)
+            outcome.facts |= {"parts_at": site, **picture_facts(finding.difference)}
     return list(outcomes.values())
 
 

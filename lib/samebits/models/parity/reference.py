@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from samebits.core.bits.trees import map_leaves
 from samebits.core.files.model_files import read_settings
 from samebits.models.looped import LoopedModel
 from samebits.models.parity.recorder import Recorder
@@ -91,5 +91,5 @@ class _Widening(TorchFunctionMode):
         if func is torch.Tensor.float:
             return args[0].to(self._dtype)
         if getattr(func, "__name__", "") != "__get__":
-            args, kwargs = pytree.tree_map(widen, (args, kwargs))
+            args, kwargs = map_leaves(widen, (args, kwargs))
         return func(*args, **(kwargs or {}))
