@@ -7,9 +7,9 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from samebits.cli.bench import measure
 from samebits.core import paths
 from samebits.jobs.bench import gate
+from samebits.jobs.bench.job import measure
 
 SUBJECTS = """
 import dataclasses, os, runpy, time
@@ -39,7 +39,7 @@ def main(runs: int) -> None:
 
         def run(slowed: str = ""):
             os.environ["SLOWED"] = slowed
-            return measure(file.name, "cpu", 600, lambda: None)
+            return measure(file.name, "cpu", 600, lambda done, total: None)
 
         entries = gate.entries_of(gate.pooled([run() for _ in range(7)]))
         baseline, tallies = gate.Baseline(model="", libraries={}, entries=entries), (Counter(), Counter())

@@ -19,7 +19,7 @@ def judgements(request):
     """All the selected faults share one worker, which runs ahead while their tests collect its reports."""
     selected = [item.callspec.params for item in request.session.items if item.module is request.module]
     jobs = [case["control"].job(case["device"]) for case in selected if is_present(case["device"])]
-    pending, received = judge_apart(jobs, patience=300, shared=True), {}
+    pending, received = judge_apart(jobs, timeout=300, shared=True), {}
 
     def of(job):
         while job not in received:

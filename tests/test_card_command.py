@@ -14,16 +14,16 @@ import pytest
 from commands import COMMAND, ROOT, Run, assert_files_say, environment, samebits
 from samebits.core.verdict import Result
 from samebits.jobs.receipt.privacy import Scrubber
-from samebits.jobs.suites.run import Lane, SuiteRun
+from samebits.jobs.suites.run import PytestSession, SuiteRun
 
 HEADER = "import ctypes, os, time, pytest\npytestmark = pytest.mark.cpu\n"
 
 
-def run_suite(tmp_path, source, patience=120):
+def run_suite(tmp_path, source, timeout=120):
     (suites := tmp_path / "suites").mkdir()
     (suites / "test_topic.py").write_text(source)
     result = Result("card", "cpu")
-    SuiteRun(result, tmp_path, patience, suites=suites).run(Lane(["-m", "cpu"], on_gpu=False))
+    SuiteRun(result, tmp_path, timeout, suites=suites).run(PytestSession(["-m", "cpu"], on_gpu=False))
     return result
 
 
@@ -63,12 +63,12 @@ def test_how_a_suite_can_end(tmp_path, body, verdict, words):
 def test_only_a_skip_that_says_so_first_is_outside_the_scope(tmp_path, body, verdict, outside):
     (tmp_path / "test_topic.py").write_text(HEADER + body)
     run = SuiteRun(Result("card", "cpu"), tmp_path, 120, suites=tmp_path)
-    run.run(Lane(["-m", "cpu"], on_gpu=False))
+    run.run(PytestSession(["-m", "cpu"], on_gpu=False))
     assert (run.result.verdict, run.outside_scope) == (verdict, outside)
 
 
 def test_a_hang_fails_and_names_its_place(tmp_path):
-    result = run_suite(tmp_path, HEADER + "def test_stuck(): time.sleep(600)", patience=5)
+    result = run_suite(tmp_path, HEADER + "def test_stuck(): time.sleep(600)", timeout=5)
     (failure,) = result.failures
     assert failure.name == "stuck"
     assert "hung" in failure.message

@@ -4,6 +4,7 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+import typer
 
 from commands import samebits
 from samebits import InputError, Result
@@ -11,6 +12,7 @@ from samebits.cli import bench
 from samebits.core.files.documents import serialize
 from samebits.core.machine.identity import describe_machine
 from samebits.core.verdict import Outcome, Status
+from samebits.jobs.bench import job
 from samebits.jobs.bench.gate import Baseline, Entry, baseline_path, entries_of, gated, pooled, read_baseline, timing_of
 
 ENTRY = Entry(ratio=2.0, spread=0.005, seconds=2.0, yardstick_seconds=1.0)
@@ -135,11 +137,11 @@ def test_the_command_fails_what_is_slower_wrong_or_impossible(tmp_path):
 
 
 def test_only_accepting_stores_a_baseline(tmp_path, monkeypatch):
-    monkeypatch.setitem(bench._RUNS_OF_A_BASELINE, "cpu", 2)
+    monkeypatch.setitem(job._RUNS_OF_A_BASELINE, "cpu", 2)
     (file := tmp_path / "mine.py").write_text(SUBJECTS + "steady = timed(sleeper(0.004))")
 
     def exit_code(accept):
-        with pytest.raises(bench.typer.Exit) as ending:
+        with pytest.raises(typer.Exit) as ending:
             bench.bench(str(file), tmp_path / "kept", accept, "cpu", tmp_path / "out")
         return ending.value.exit_code
 
@@ -155,6 +157,6 @@ def test_a_file_with_nothing_to_time_is_refused(tmp_path):
 
 
 def test_the_shipped_benchmarks_give_the_right_bytes():
-    result = bench.measure(None, "cpu", 600, lambda: None)
+    result = job.measure(None, "cpu", 600, lambda done, total: None)
     assert result
     assert len([outcome for outcome in result.outcomes if outcome.facts["timing"]["seconds"] > 0]) == 4

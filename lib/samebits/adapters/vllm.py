@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import subprocess
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -11,11 +10,12 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from samebits.core.workers import finding_this_package
+from samebits.core.workers import Worker
 from samebits.engine.launch import import_vllm
 from samebits.inference.packed.reference import join_nibbles
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
+_SECONDS_TO_LOAD = 600
 _CANNOT_LOAD = ("unsupported toolchain", "UnsupportedPtxVersion", "no kernel image", "NoKernelImageForDevice")
 
 
@@ -57,11 +57,10 @@ def why_unloadable(kernel: str) -> str | None:
     """
     if kernel == "machete" and torch.cuda.get_device_capability()[0] != 9:
         return "it is built for Hopper cards only"
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, kernel], env=finding_this_package(), capture_output=True, text=True
-    )
-    causes = [line.strip() for line in child.stderr.splitlines() if any(words in line for words in _CANNOT_LOAD)]
-    return f"this driver cannot load it: {causes[0]}" if child.returncode and causes else None
+    with Worker(lambda _: ["-m", __name__, kernel], _SECONDS_TO_LOAD) as child:
+        lines = child.output().splitlines() if child.wait() else []
+    causes = [line.strip() for line in lines if any(words in line for words in _CANNOT_LOAD)]
+    return f"this driver cannot load it: {causes[0]}" if causes else None
 
 
 def verify_drafts(drafts: torch.Tensor, q: torch.Tensor, p: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

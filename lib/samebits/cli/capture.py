@@ -9,7 +9,7 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import progress_bar, refusing_bad_input, say
-from samebits.core.errors import DamagedData, InputError
+from samebits.core.errors import InputError
 
 
 def capture(
@@ -31,32 +31,18 @@ def capture(
     dtype: options.ModelDtype = "auto",
 ) -> None:
     """Sample continuations from a target model, for `samebits replay` to score drafters on."""
-    with refusing_bad_input():
-        import torch
+    try:
+        with refusing_bad_input(), progress_bar("sampling") as progress:
+            from samebits.jobs.capture import job
 
-        from samebits.core.files.prompts import read_prompts
-        from samebits.core.machine.devices import usable_device
-        from samebits.inference.draft.distribution import require_policy
-        from samebits.jobs.capture.sampling import Sampler
-        from samebits.jobs.capture.store import require_free, write_capture
-        from samebits.models.pretrained import load_pretrained
-
-        require_policy(top_ids, temperature)
-        require_free(out)
-        if not all(layer.isdecimal() for layer in taps.replace(",", " ").split()):
-            raise InputError(f"--taps takes layer numbers such as 2,15,29, not {taps!r}")
-        listed, chosen = read_prompts(prompts), usable_device(device)
-        layers = tuple(map(int, taps.replace(",", " ").split()))
-        sampler = Sampler(load_pretrained(model, chosen, dtype), temperature, seed, max_new_tokens, top_ids, layers)
-        manifest, tokens = sampler.manifest(), [sampler.tokenize(prompt, chat) for prompt in listed]
-        try:
-            with progress_bar("sampling") as progress:
-                write_capture(out, manifest, sampler.sequences(listed, tokens, batch_size, progress))
-        except KeyboardInterrupt:
-            say(f"interrupted: {out} holds no capture, and can be deleted", colour="yellow", error=True)
-            raise typer.Exit(3) from None
-        except DamagedData as error:
-            raise InputError(f"{model} gave what cannot be stored: {error}") from error
-        except torch.OutOfMemoryError as error:
-            raise InputError("the card ran out of memory: lower --batch-size") from error
-    say(f"captured {len(listed):,} sequences in {out}")
+            if not all(map(str.isdecimal, layers := taps.replace(",", " ").split())):
+                raise InputError(f"--taps takes layer numbers such as 2,15,29, not {taps!r}")
+            count = job.capture(
+                model, prompts, out, device=device, temperature=temperature, max_new_tokens=max_new_tokens, seed=seed,
+                batch_size=batch_size, top_ids=top_ids, taps=tuple(map(int, layers)), chat=chat, dtype=dtype,
+                progress=progress,
+            )  # fmt: skip
+    except KeyboardInterrupt:
+        say(f"interrupted: {out} holds no capture, and can be deleted", colour="yellow", error=True)
+        raise typer.Exit(3) from None
+    say(f"captured {count:,} sequences in {out}")

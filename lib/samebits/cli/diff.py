@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from samebits.cli import options
-from samebits.cli.terminal import progress_bar
+from samebits.cli.terminal import judging
 
 
 def diff(
@@ -17,10 +17,7 @@ def diff(
     out: options.Out = Path("reports/diff"),
 ) -> None:
     """Compare two safetensors files or folders, tensor by tensor and bit by bit."""
-    from samebits.cli.judging import judging
+    with judging("diff", f"the tensors of {a} and {b}", out, "comparing") as run:
+        from samebits.jobs import diff as job
 
-    with judging("diff", f"the tensors of {a} and {b}", out) as (result, _), progress_bar("comparing") as progress:
-        from samebits.jobs.diff import diff as compare
-
-        for outcome in compare(a, b, progress):
-            result.outcomes.append(outcome)
+        run.result.outcomes += job.diff(a, b, run.progress)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import errno
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
-from samebits.core.errors import InputError
+from samebits.core.errors import InputError, explain
 from samebits.core.verdict import Result, Status, Verdict
 
+if TYPE_CHECKING:
+    from samebits.jobs.run import Run
+
 _OUTCOMES_SHOWN = 40
-_ELSEWHERE = ": choose another folder"
-_ADVICE = {errno.ENOSPC: f"{_ELSEWHERE}, or free some space", errno.EDQUOT: _ELSEWHERE, errno.EROFS: _ELSEWHERE}
 _COLOURS = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCOMPLETE: "yellow"}
 
 
@@ -29,7 +31,10 @@ def progress_bar(label: str) -> Iterator[Callable[[float, float], None]]:
     from rich.progress import Progress
 
     console = Console(stderr=True, markup=False)
-    with Progress(console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4) as progress:
+    # Unless stdout is the terminal too, what is printed there must not be drawn above the bar.
+    with Progress(
+        console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
+    ) as progress:
         task = progress.add_task(label, total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total or None)
 
@@ -44,11 +49,16 @@ def refusing_bad_input() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
-def explain(error: Exception) -> str:
-    if not isinstance(error, OSError):
-        return str(error)
-    advice = _ADVICE.get(error.errno or 0, "")
-    return (f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)) + advice
+@contextmanager
+def judging(command: str, scope: str, out: Path, activity: str) -> Iterator[Run]:
+    """Yields the run for a job to fill in. Then it prints the result, and exits with its verdict."""
+    from samebits.jobs.run import Run, recorded
+
+    result = Result(command, scope)
+    with refusing_bad_input(), recorded(result, out) as writer, progress_bar(activity) as progress:
+        yield Run(result, writer, say, progress)
+    show(result, out)
+    raise typer.Exit(result.verdict.exit_code)
 
 
 def show(result: Result, folder: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from samebits.cli import options
-from samebits.cli.terminal import progress_bar, say
+from samebits.cli.terminal import judging, say
 from samebits.core.verdict import Result
 
 _TENSORS_SHOWN = 5
@@ -26,21 +26,18 @@ def verify(
     out: options.Out = Path("reports/verify"),
 ) -> None:
     """Check a bundle, or a compressed-tensors, GPTQ or AWQ checkpoint."""
-    from samebits.cli.judging import judging
-
-    with judging("verify", checkpoint, out) as (result, _):
+    with judging("verify", checkpoint, out, "verifying") as run:
         from samebits.core.machine.devices import choose_device
         from samebits.jobs.verify import verification
 
         choice = choose_device(device if against else device or "cpu")  # hashing needs no card
-        result.gaps += filter(None, [choice.gap])
+        run.result.gaps += filter(None, [choice.gap])
         if choice.device is not None:
-            with progress_bar("verifying") as progress:
-                verification.verify(
-                    result, checkpoint, against, device=choice.device, allow_diagnostic=allow_diagnostic,
-                    progress=progress,
-                )  # fmt: skip
-            _show_steps(result)
+            verification.verify(
+                run.result, checkpoint, against, device=choice.device, allow_diagnostic=allow_diagnostic,
+                progress=run.progress,
+            )  # fmt: skip
+            _show_steps(run.result)
 
 
 def _show_steps(result: Result) -> None:

@@ -1,8 +1,11 @@
 """The errors that samebits raises on purpose."""
 
+import errno
 from collections.abc import Sequence
 
 DISK_IS_FULL = "the disk is full: free some space, or set TMPDIR to a folder on another"
+_ELSEWHERE = ": choose another folder"
+_ADVICE = {errno.ENOSPC: f"{_ELSEWHERE}, or free some space", errno.EDQUOT: _ELSEWHERE, errno.EROFS: _ELSEWHERE}
 
 
 class InputError(ValueError):
@@ -16,6 +19,14 @@ class DamagedData(Exception):
 def some_of(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def explain(error: Exception) -> str:
+    """Returns the message for bad input, with advice if it is an error of the file system."""
+    if not isinstance(error, OSError):
+        return str(error)
+    advice = _ADVICE.get(error.errno or 0, "")
+    return (f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)) + advice
 
 
 def shortage(error: BaseException) -> str | None:

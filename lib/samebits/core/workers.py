@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -61,13 +61,16 @@ class Reporter:
 
 
 class Worker:
-    """The parent's end. `arguments` follow `python`, and are made from the name of the events file."""
+    """The parent's end. `arguments` follow `python`, and are made from the name of the events file.
+
+    The child counts as hung once it has sent no event for `timeout` seconds.
+    """
 
     def __init__(
-        self, arguments: Callable[[str], Sequence[str]], patience: float, environment: Mapping[str, str] = os.environ
+        self, arguments: Callable[[str], Sequence[str]], timeout: float, environment: Mapping[str, str] = os.environ
     ) -> None:
         _require_room()
-        self.patience, self._last_event = patience, time.monotonic()
+        self.timeout, self._last_event = timeout, time.monotonic()
         self._folder = tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True)
         events, self._log = Path(self._folder.name, "events"), Path(self._folder.name, "log")
         self._events, self._unfinished_line = events.open("w+"), ""
@@ -75,18 +78,18 @@ class Worker:
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", *arguments(str(events))],
-                env=finding_this_package(environment),
+                env=_finding_this_package(environment),
                 stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, process_group=0,
                 preexec_fn=_die_with_parent,  # a killed run must not leave work on the card
             )  # fmt: skip
 
     def poll(self) -> list[Event]:
-        """The new events. Once `ended` is set, none remain."""
+        """Returns the new events. Once `ended` is set, none remain."""
         exited = self._process.poll() is not None
         *lines, self._unfinished_line = (self._unfinished_line + self._events.read()).split("\n")
         if lines:
             self._last_event = time.monotonic()
-        elif not exited and time.monotonic() - self._last_event > self.patience:
+        elif not exited and time.monotonic() - self._last_event > self.timeout:
             self._hung = exited = True
             self._process.send_signal(signal.SIGABRT)  # faulthandler answers with the place
             with suppress(subprocess.TimeoutExpired):
@@ -108,7 +111,7 @@ class Worker:
     def cause_of_death(self) -> str:
         code = self.exit_code or 0
         if self._hung:
-            cause = f"hung: no progress for {self.patience:g} s (--timeout raises the limit)"
+            cause = f"hung: no progress for {self.timeout:g} s (--timeout raises the limit)"
         elif code < 0:
             name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
             cause = f"crashed with {name} ({signal.strsignal(-code)})"
@@ -117,6 +120,12 @@ class Worker:
         printed, _, dump = self.output().partition("Fatal Python error")
         place = re.findall(r"^  File .*", dump.partition("Current thread")[2], re.M)[: _LOG_LINES // 2]
         return "\n".join([cause, *place, *printed.strip().splitlines()[len(place) - _LOG_LINES :]])
+
+    def wait(self) -> int | None:
+        """Returns the exit code, once the child has ended or hung."""
+        for _ in follow(self):
+            pass
+        return self.exit_code
 
     def __enter__(self) -> Worker:
         return self
@@ -130,13 +139,28 @@ class Worker:
         self._folder.cleanup()
 
 
+def follow(*workers: Worker, on_tick: Callable[[], None] = lambda: None) -> Iterator[tuple[Worker, Event]]:
+    """Yields the workers' events as they come. The last of each worker is of the kind `ended`.
+
+    An event of the kind `refused` raises an InputError. `on_tick` is called about twenty times a second.
+    """
+    while running := [worker for worker in workers if not worker.ended]:
+        time.sleep(POLL_SECONDS)
+        for worker in running:
+            for event in worker.poll() + [{"kind": "ended"}] * worker.ended:
+                if event["kind"] == "refused":
+                    raise InputError(event["message"])
+                yield worker, event
+        on_tick()
+
+
 def _require_room() -> None:
     if shutil.disk_usage(tempfile.gettempdir()).free < _LEAST_ROOM:
         raise InputError(f"{tempfile.gettempdir()}: {DISK_IS_FULL}")
 
 
-def finding_this_package(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """A bare checkout is on the parent's path only."""
+def _finding_this_package(environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns an environment in which a child imports this very samebits, even from a bare checkout."""
     if paths.SUITES.is_relative_to(paths.PACKAGE):
         return dict(environment)
     folders = [str(paths.PACKAGE.parent), *filter(None, [environment.get("PYTHONPATH")])]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -39,7 +40,7 @@ Digest = Annotated[str, matching("[0-9a-f]{64}", "a SHA-256 in hex")]
 Label = Annotated[str, Field(min_length=1)]
 FileName = Annotated[str, matching(r"\w[\w.-]*", "the name of a file in this folder")]
 
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 @dataclass(frozen=True, kw_only=True)

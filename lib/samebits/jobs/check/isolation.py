@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from samebits.core.errors import InputError
 from samebits.core.verdict import Outcome, Status
-from samebits.core.workers import POLL_SECONDS, Worker
+from samebits.core.workers import Worker, follow
 from samebits.harness.judge import Job
 
 IMPORT_SECONDS = 120  # at least: a short --timeout is meant for the kernel, not for loading torch
@@ -30,7 +29,7 @@ class Judgement:
 
 def judge_apart(
     jobs: Sequence[Job],
-    patience: float,
+    timeout: float,
     *,
     shared: bool = False,
     on_progress: Callable[[Judgement, int], None] = lambda judgement, waiting: None,
@@ -38,41 +37,39 @@ def judge_apart(
     """One process for each subject; or, if `shared`, one for all of them until it dies."""
     waiting = list(jobs)
     while waiting:
-        with _start(waiting if shared else waiting[:1], patience) as worker:
-            yield from _follow(worker, waiting, patience, on_progress)
+        with _start(waiting if shared else waiting[:1], timeout) as worker:
+            yield from _follow(worker, waiting, timeout, on_progress)
 
 
-def _start(jobs: Sequence[Job], patience: float) -> Worker:
+def _start(jobs: Sequence[Job], timeout: float) -> Worker:
     batch = json.dumps([asdict(job) for job in jobs])
     # Threads that spin while they wait make a check's small steps several times slower beside a busy core.
     environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
-    return Worker(lambda events: ["-m", "samebits.jobs.check.worker", events, batch], patience, environment)
+    return Worker(
+        lambda events: ["-m", "samebits.jobs.check.worker", events, batch], max(timeout, IMPORT_SECONDS), environment
+    )
 
 
 def _follow(
-    worker: Worker, waiting: list[Job], patience: float, on_progress: Callable[[Judgement, int], None]
+    worker: Worker, waiting: list[Job], timeout: float, on_progress: Callable[[Judgement, int], None]
 ) -> Iterator[Judgement]:
     current, judged_any = None, False
-    while not worker.ended:
-        worker.patience = patience if current else max(patience, IMPORT_SECONDS)
-        time.sleep(POLL_SECONDS)
-        for event in worker.poll():
-            if event["kind"] == "refused":
-                raise InputError(event["message"])
-            if event["kind"] == "begun":
-                job, *others = (replace(waiting[0], name=name) for name in event["names"])
-                waiting[:1] = others
-                current = Judgement(job, event["checks"])
-            elif current is None:
-                continue
-            elif event["kind"] == "case":
-                current.case = event["case"]
-            elif event["kind"] == "outcome":
-                current.outcomes.append(Outcome(**event["outcome"]))
-            elif event["kind"] == "judged":
-                current.source, current.process, current.printed = event["source"], event["process"], worker.output()
-                yield current
-                current, judged_any = None, True
+    for _, event in follow(worker):
+        if event["kind"] == "begun":
+            job, *others = (replace(waiting[0], name=name) for name in event["names"])
+            waiting[:1] = others
+            current = Judgement(job, event["checks"])
+        elif current is None:
+            continue
+        elif event["kind"] == "case":
+            current.case = event["case"]
+        elif event["kind"] == "outcome":
+            current.outcomes.append(Outcome(**event["outcome"]))
+        elif event["kind"] == "judged":
+            current.source, current.process, current.printed = event["source"], event["process"], worker.output()
+            yield current
+            current, judged_any = None, True
+        worker.timeout = timeout if current else max(timeout, IMPORT_SECONDS)
         if current:
             on_progress(current, len(waiting))
     if current:

@@ -15,7 +15,7 @@ from unittest import mock
 
 from samebits.core.errors import InputError
 from samebits.core.machine.bus import has_nvidia_device
-from samebits.core.workers import POLL_SECONDS, Worker
+from samebits.core.workers import Worker
 
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second means loopback only
 
@@ -57,7 +57,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 @dataclass
-class Seat:
+class Member:
     """One card, or on the CPU one node. In the end it has a receipt or a problem."""
 
     name: str
@@ -67,13 +67,13 @@ class Seat:
     problem: str | None = None
 
 
-def _nodes() -> list[tuple[Seat, int]]:
+def _nodes() -> list[tuple[Member, int]]:
     """Each living node, and how many cards it offers."""
     import ray
 
     return [
         (
-            Seat(f"node-{node['NodeID'][:8]}", node["NodeManagerHostname"], node["NodeID"]),
+            Member(f"node-{node['NodeID'][:8]}", node["NodeManagerHostname"], node["NodeID"]),
             int(node["Resources"].get("GPU", 0)),
         )
         for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
@@ -81,13 +81,13 @@ def _nodes() -> list[tuple[Seat, int]]:
     ]
 
 
-def _pinned_to(seat: Seat, remote: Any) -> Any:
+def _pinned_to(member: Member, remote: Any) -> Any:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    return remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node, soft=False)).remote()
+    return remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(member.node, soft=False)).remote()
 
 
-def hiding_cards(wait: float) -> list[Seat]:
+def hiding_cards(wait: float) -> list[Member]:
     """Ray offers no GPU on a node whose driver is broken, and the fleet must not pass that node over."""
     import ray
 
@@ -108,8 +108,8 @@ def _cause(error: Exception) -> str:
     return next((line for line in lines if "No module named" in line), lines[0])
 
 
-def seats(device: str | None) -> tuple[str, list[Seat]]:
-    """The device, which by default is the GPU if the cluster has one, and a seat for each."""
+def members(device: str | None) -> tuple[str, list[Member]]:
+    """Returns the device and the fleet's members. By default, the device is the GPU if the cluster has one."""
     nodes = _nodes()
     device = device or ("cuda" if any(count for _, count in nodes) else "cpu")
     found = []
@@ -128,40 +128,42 @@ class _Runner:
     def run(self, arguments: Sequence[str]) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(prefix="samebits-") as out:
             with Worker(lambda _: ["-m", "samebits", "card", *arguments, "--out", out], float("inf")) as child:
-                while not child.ended:
-                    time.sleep(POLL_SECONDS)
-                    child.poll()
-                ending = child.cause_of_death() if child.exit_code not in (0, 1, 3) else None
+                ending = child.cause_of_death() if child.wait() not in (0, 1, 3) else None
             path = Path(out, "receipt.json")
             return {"receipt": json.loads(path.read_bytes()) if path.exists() else None, "ending": ending}
 
 
 def run_everywhere(
-    found: list[Seat], device: str, arguments: Sequence[str], wait: float, limit: float, on_progress: Callable[[], None]
+    found: list[Member],
+    device: str,
+    arguments: Sequence[str],
+    wait: float,
+    limit: float,
+    on_progress: Callable[[], None],
 ) -> None:
-    """Fills in each seat as its run ends."""
+    """Fills in each member as its run ends."""
     import ray
 
     actor = ray.remote(num_cpus=0, num_gpus=int(device != "cpu"), max_restarts=0)(_Runner)
-    runners = [_pinned_to(seat, actor) for seat in found]
-    waiting = {runner.ready.remote(): (seat, runner, False) for seat, runner in zip(found, runners, strict=True)}
+    runners = [_pinned_to(member, actor) for member in found]
+    waiting = {runner.ready.remote(): (member, runner, False) for member, runner in zip(found, runners, strict=True)}
     started = time.monotonic()
     while waiting:
         for done in ray.wait(list(waiting), timeout=0.5)[0]:
-            seat, runner, was_running = waiting.pop(done)
+            member, runner, was_running = waiting.pop(done)
             try:
                 reply = ray.get(done)
             except ray.exceptions.RayError as error:
-                seat.problem = f"its worker died: {_cause(error)}"
+                member.problem = f"its worker died: {_cause(error)}"
                 continue
             if was_running:
-                seat.receipt, seat.problem = reply["receipt"], reply["ending"]
+                member.receipt, member.problem = reply["receipt"], reply["ending"]
             else:
-                waiting[runner.run.remote([*arguments, "--device", device])] = (seat, runner, True)
-        for call, (seat, _, is_running) in list(waiting.items()):
+                waiting[runner.run.remote([*arguments, "--device", device])] = (member, runner, True)
+        for call, (member, _, is_running) in list(waiting.items()):
             if time.monotonic() - started > (limit if is_running else wait):
                 late = f"it did not end in {limit:g} s (--limit)"
-                seat.problem = (
+                member.problem = (
                     late if is_running else f"it is busy: Ray could not place a run on it in {wait:g} s (--wait)"
                 )
                 del waiting[call]

@@ -16,7 +16,7 @@ from samebits.core.machine.identity import peak_resident_bytes
 from samebits.core.machine.nvml import Card, DriverError
 from samebits.jobs.guard.lock import NotSolo, hold_lock, lock_path
 from samebits.jobs.guard.occupancy import Occupancy, in_host_pid_namespace
-from samebits.jobs.guard.settings import GuardSettings
+from samebits.jobs.guard.settings import GuardSettings, read_settings
 
 
 class Guard:
@@ -27,6 +27,11 @@ class Guard:
         self._family_pids: set[int] = set()  # ever seen: the driver may list a child just after it has gone
         self._peak_resident_bytes = 0
         self._inspections = 0
+
+    @classmethod
+    def configured(cls, config: Path | None, inherited_lock: int | None) -> Guard:
+        """Returns the guard that `--config` and `--lock-fd` ask for."""
+        return cls(read_settings(config), inherited_lock)
 
     @contextmanager
     def holding(self, on_gpu: bool) -> Iterator[None]:

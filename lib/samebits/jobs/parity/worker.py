@@ -30,9 +30,11 @@ _DECODED, _MOST_REQUESTS = 4, 8
 
 
 @dataclass(frozen=True)
-class Job:
-    folder: str
-    device: str
+class ParityRequest:
+    """The arguments of `samebits parity`."""
+
+    model: str
+    device: str | None
     against: list[str]
     dtype: str
     tokens: int
@@ -64,45 +66,45 @@ def script_for(model: ModelFiles, tokens: int, prompts: str | None) -> Script:
     return Script([ids[:tokens], ids[-short:]], _DECODED)
 
 
-def run(job: Job, reporter: Reporter) -> Iterator[Outcome]:
-    model = open_model(job.folder)
+def run(request: ParityRequest, reporter: Reporter) -> Iterator[Outcome]:
+    model, device = open_model(request.model), str(request.device)
     if "quantization_config" in model.config:
         raise InputError(
             f"{model.name} is quantized, and parity takes a dense model: `samebits verify` checks this one"
         )
-    script = script_for(model, job.tokens, job.prompts)
+    script = script_for(model, request.tokens, request.prompts)
     longest, limit = max(map(len, script.requests)), model.config.get("max_position_embeddings")
     if type(limit) is int and longest >= limit:
         raise InputError(f"{model.name} takes {limit} positions, so --tokens must be less than that")
     stated = model.config.get("dtype") or model.config.get("torch_dtype")
-    dtype = job.dtype if job.dtype != "auto" else stated if stated in DTYPES[1:] else "float32"
+    dtype = request.dtype if request.dtype != "auto" else stated if stated in DTYPES[1:] else "float32"
 
     reference = None
-    if "transformers" in job.against:
+    if "transformers" in request.against:
         reporter.send("stage", stage="running transformers")
-        reference = run_reference(model.folder, script, job.device, getattr(torch, dtype))
+        reference = run_reference(model.folder, script, device, getattr(torch, dtype))
         torch.cuda.empty_cache()
     reporter.send("stage", stage="starting the engine")
     total = sum(map(len, script.requests))
     arguments: dict[str, Any] = {
         "dtype": dtype, "skip_tokenizer_init": True, "max_model_len": longest + 1,
         "max_num_batched_tokens": max(total, 64), "kv_cache_memory_bytes": _cache_bytes(model, total, dtype),
-        "graph_sizes": graph_sizes(script) if "graphs" in job.against else (),
+        "graph_sizes": graph_sizes(script) if "graphs" in request.against else (),
     }  # fmt: skip
     with ExitStack() as stack:
         try:
-            llm = stack.enter_context(running_engine(model.folder, job.device, **arguments | job.engine_arguments))
+            llm = stack.enter_context(running_engine(model.folder, device, **arguments | request.engine_arguments))
         except (TypeError, ValueError, NotImplementedError) as error:
             raise InputError(f"vLLM does not take this model or these arguments: {error}") from error
         tokens = {"requests": list(map(len, script.requests)), "decoded": script.decoded}
         reporter.send("engine", facts=call(llm, "describe") | tokens)
         comparisons = Comparisons(llm, script)
-        for against in job.against:
+        for against in request.against:
             reporter.send("stage", stage=f"comparing with {against}")
             if against == "transformers" and reference is not None:
                 yield from comparisons.with_reference(reference)
             elif against == "twin":
-                yield from comparisons.with_twin(str(job.bundle), job.allow_diagnostic)
+                yield from comparisons.with_twin(str(request.bundle), request.allow_diagnostic)
             else:
                 yield from getattr(comparisons, f"with_{against}")()
 
@@ -116,9 +118,9 @@ def _cache_bytes(model: ModelFiles, tokens: int, dtype: str) -> int:
 
 
 if __name__ == "__main__":
-    events = Reporter(sys.argv[1])
+    events = Reporter(sys.argv[2])
     try:
-        for outcome in run(Job(**json.loads(sys.argv[2])), events):
+        for outcome in run(ParityRequest(**json.loads(sys.argv[1])), events):
             events.send("outcome", outcome=asdict(outcome))
     except (InputError, OSError) as refusal:
         events.send("refused", message=str(refusal))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import time
 from contextlib import suppress
@@ -61,8 +62,11 @@ class ReceiptWriter:
             result.gaps.append("there was nothing to check")
         _write_files(self.folder, self._document(result) | {"ended": True})
 
-    def write_benchmarks(self, document: dict[str, Any]) -> None:
-        """pytest-benchmark's JSON, less the parts that name the host and the repository."""
+    def keep_benchmarks(self, timings: Path) -> None:
+        """Copies pytest-benchmark's JSON, if it wrote any, less the parts that name the host and the repository."""
+        if not timings.exists() or not timings.stat().st_size:
+            return
+        document = json.loads(timings.read_bytes())
         document["machine_info"].pop("node", None)
         write_json(self.folder / "benchmark.json", self._scrubber.facts(document | {"commit_info": {}}))
 

@@ -1,0 +1,119 @@
+"""Runs the shipped suites and the soak under the solo guard."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from _pytest.mark.expression import Expression
+
+from samebits.core.errors import InputError
+from samebits.core.machine import vllm_setup
+from samebits.core.machine.devices import require_first_card
+from samebits.jobs.card.speed import speed_summary
+from samebits.jobs.guard.solo import Guard
+from samebits.jobs.run import Run
+from samebits.jobs.suites.run import PytestSession, SuiteRun
+
+_MOST_SESSIONS_A_SCOPE = 5
+
+
+def check_machine(
+    run: Run,
+    guard: Guard,
+    device: str | None,
+    markers: Sequence[str],
+    keyword: str | None,
+    vllm: bool | None,
+    soak: float | None,
+    timeout: float,
+) -> None:
+    """`markers` are the scopes that were asked for. With none, every scope that this machine has is run."""
+    result = run.result
+    _require_valid_filter(keyword)
+    if "gpu" in markers and device == "cpu":
+        raise InputError("-m gpu and --device cpu contradict each other")
+    if (soak is None and "soak" in markers) or math.isnan(soak or 0):
+        raise InputError("a soak needs its length: --soak MINUTES")
+    device = run.choose_device(device or ("cuda" if "gpu" in markers else None))
+    with_vllm = vllm_setup.installed_version() is not None if vllm is None else vllm
+    available = {"cpu": True, "gpu": device != "cpu", "vllm": with_vllm}
+    scopes = [scope for scope in available if (scope in markers if markers else available[scope])]
+    result.scope = ", ".join([*scopes, *([] if soak is None else [f"a soak of {soak:g} min"])])
+    if keyword is not None:
+        result.gaps.append(f"the run was filtered with -k {keyword!r}")
+    if "vllm" in scopes and (problem := vllm_setup.why_unusable()):
+        result.gaps.append(f"{problem} (--no-vllm leaves it out of the scope)")
+        scopes.remove("vllm")
+    if device is not None:
+        on_gpu = require_first_card(device) != "cpu" and (scopes != ["cpu"] or soak is not None)
+        with run.guarded(guard, on_gpu):
+            if scopes:
+                _run_suites(run, scopes, on_gpu, keyword, timeout)
+            if soak is not None:
+                _run_soak(run, soak, "cuda" if on_gpu else "cpu", timeout)
+
+
+def _run_soak(run: Run, minutes: float, device: str, timeout: float) -> None:
+    first, started = len(run.result.outcomes), time.monotonic()
+    timeout += 120  # a stretch is silent for two minutes
+    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
+        suites = SuiteRun(
+            run.result, Path(scratch), timeout, lambda: run.tick(time.monotonic() - started, 60 * minutes)
+        )
+        suites.run(PytestSession(["--samebits-soak", str(minutes), device], device != "cpu", file="soak.py"))
+    for outcome in run.result.outcomes[first:]:
+        outcome.rerun = outcome.rerun and f"samebits card --device {device} -m soak --soak {minutes:g}"
+
+
+def _require_valid_filter(keyword: str | None) -> None:
+    if keyword:
+        try:
+            Expression.compile(keyword)
+        except Exception as error:  # its type differs between pytest's releases
+            raise InputError(f"-k {keyword!r} is not a pytest expression: {error}") from error
+
+
+def _run_suites(run: Run, scopes: list[str], on_gpu: bool, keyword: str | None, timeout: float) -> None:
+    result, filters = run.result, [] if keyword is None else [f"-k={keyword}"]
+    selections = {"cpu": "cpu", "gpu": "gpu and not vllm", "vllm": "vllm" if on_gpu else "vllm and not gpu"}
+    cores = len(os.sched_getaffinity(0))
+    count = min(max(2, cores // 3), _MOST_SESSIONS_A_SCOPE, cores)
+    threads = min(torch.get_num_threads(), max(1, cores // (len(scopes) * count)))
+
+    def session_for(scope: str) -> PytestSession:
+        variables = vllm_setup.environment_for("cuda" if on_gpu else "cpu") if scope == "vllm" else {}
+        arguments = ["-m", f"{selections[scope]} and not benchmark", f"--samebits-claims={scratch}/claims-{scope}"]
+        return PytestSession([*arguments, *filters], on_gpu and scope != "cpu", threads, variables)
+
+    def on_tick() -> None:
+        run.tick(len(result.outcomes), len({node for session in suites.sessions for node in session.collected}))
+
+    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
+        suites = SuiteRun(result, Path(scratch), timeout, on_tick)
+        sessions = {(scope, number): session_for(scope) for scope in scopes for number in range(count)}
+        result.facts["workers"] = {"processes": len(sessions), "threads_each": threads}
+        suites.run(*sessions.values())
+        # The benchmarks come last and alone, so that nothing competes with them.
+        timings = Path(scratch, "benchmark.json")
+        # vLLM sets a process up for one device, so on the CPU it has no benchmark.
+        if chosen := " or ".join(f"({selections[scope]})" for scope in scopes if on_gpu or scope != "vllm"):
+            suites.run(
+                PytestSession(["-m", f"({chosen}) and benchmark", f"--benchmark-json={timings}", *filters], on_gpu)
+            )
+        run.writer.keep_benchmarks(timings)
+    if keyword is None:
+        found = {scope for (scope, _), session in sessions.items() if session.collected}
+        empty = [scope for scope in scopes if scope not in found]
+        result.gaps += [f"no check of scope {scope} was found (-m and --no-vllm narrow the scope)" for scope in empty]
+    if suites.outside_scope:
+        result.facts["outside_scope"] = sorted(suites.outside_scope)
+        result.scope += ", without " + " and ".join(sorted(reason.partition(":")[0] for reason in suites.outside_scope))
+    result.outcomes.sort(key=lambda outcome: (outcome.group, outcome.name))
+    run.record_processes([session.process for session in suites.sessions if session.process])
+    result.facts["speed"] = speed_summary(result.outcomes)

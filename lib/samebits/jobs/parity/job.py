@@ -1,0 +1,60 @@
+"""Starts the child process that compares an engine, and gathers what it reports."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, replace
+
+from samebits.core.errors import InputError
+from samebits.core.files.model_files import find_folder
+from samebits.core.machine import vllm_setup
+from samebits.core.machine.devices import require_first_card
+from samebits.core.verdict import Outcome, Status
+from samebits.core.workers import Worker, follow
+from samebits.jobs.parity.worker import ParityRequest
+from samebits.jobs.run import Run
+from samebits.models.parity.judging import first_parting
+from samebits.models.pretrained import require_dtype
+
+
+def compare_engine(run: Run, request: ParityRequest, timeout: float) -> None:
+    result, sides = run.result, list(request.against)
+    require_dtype(request.dtype)
+    if request.bundle and "graphs" in sides:
+        raise InputError("an engine with graphs takes no bundle: run --bundle and --against graphs apart")
+    device = run.choose_device(request.device)
+    result.gaps += filter(None, [problem := vllm_setup.why_unusable()])
+    if device == "cpu" and "graphs" in sides:
+        sides.remove("graphs")
+        result.gaps.append("graphs need a GPU")
+    if device is not None and sides and not problem:
+        folder = str(find_folder(request.model, with_tokenizer=True))
+        _follow(run, replace(request, model=folder, device=require_first_card(device), against=sides), timeout)
+        groups = {outcome.group for outcome in result.outcomes if outcome.facts.get("sites")}
+        result.facts["first_parting"] = {
+            group: first_parting([one for one in result.outcomes if one.group == group]) for group in sorted(groups)
+        }
+
+
+def _follow(run: Run, request: ParityRequest, timeout: float) -> None:
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= vllm_setup.environment_for(str(request.device))
+    result, stages, total = run.result, ["starting"], len(request.against) + 2 + ("transformers" in request.against)
+    arguments = ["-m", "samebits.jobs.parity.worker", json.dumps(asdict(request))]
+    with Worker(lambda events: [*arguments, events], timeout, environment) as child:
+        for _, event in follow(child, on_tick=lambda: run.progress(len(stages) - 1, total)):
+            match event["kind"]:
+                case "stage":
+                    stages.append(event["stage"])
+                case "engine":
+                    engine = result.facts["engine"] = event["facts"]
+                    lengths = " and ".join(map(str, engine["requests"]))
+                    result.scope += f", on {request.device} in {engine['dtype']}, with requests of {lengths} tokens"
+                    result.scope += f"; attention: {engine['attention']}"
+                case "outcome":
+                    result.outcomes.append(Outcome(**event["outcome"]))
+                case "finished":
+                    return run.record_processes([event["process"]])
+                case "ended":
+                    result.outcomes.append(Outcome("engine", stages[-1], Status.FAIL, child.cause_of_death()))
