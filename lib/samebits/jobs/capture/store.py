@@ -89,6 +89,12 @@ class Capture:
         files = {file.name: file.sha256 for shard in self.manifest.shards for file in (shard.tensors, shard.sidecar)}
         return listing_digest(files | {MANIFEST: hashlib.sha256(settings).hexdigest()})
 
+    def verify_files(self) -> None:
+        """Raises DamagedData unless every listed file has its size and its SHA-256, whichever split it belongs to."""
+        for shard in self.manifest.shards:
+            for file in (shard.tensors, shard.sidecar):
+                read_verified(self._folder, file)
+
     def read(self, wanted: set[int]) -> Iterator[tuple[SequenceInfo, SequenceData]]:
         for shard, infos in zip(self.manifest.shards, self._infos, strict=True):
             if chosen := [info for info in infos if info.id in wanted]:
