@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from pathlib import Path
 from typing import Annotated
 
@@ -10,9 +9,6 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import judging, say
-from samebits.core.verdict import Result
-
-_TENSORS_SHOWN = 5
 
 
 def verify(
@@ -27,25 +23,10 @@ def verify(
 ) -> None:
     """Check a bundle, or a compressed-tensors, GPTQ or AWQ checkpoint."""
     with judging("verify", checkpoint, out, "verifying") as run:
-        from samebits.core.machine.devices import choose_device
         from samebits.jobs.verify import verification
 
-        choice = choose_device(device if against else device or "cpu")  # hashing needs no card
-        run.result.gaps += filter(None, [choice.gap])
-        if choice.device is not None:
-            verification.verify(
-                run.result, checkpoint, against, device=choice.device, allow_diagnostic=allow_diagnostic,
-                progress=run.progress,
-            )  # fmt: skip
-            _show_steps(run.result)
-
-
-def _show_steps(result: Result) -> None:
-    steps = {outcome.name: outcome.facts["rms_steps"] for outcome in result.outcomes if "rms_steps" in outcome.facts}
-    if len(result.failures) > max(8, len(result.outcomes) / 4):
-        say("many tensors fail: the whole export is wrong, or --against names another model than its source")
-    if steps:
-        median = statistics.median(steps.values())
-        say(f"error in steps (rms): the median tensor has {median:.2f}, and plain rounding gives 0.29. The farthest:")
-        for name in sorted(steps, key=steps.__getitem__, reverse=True)[:_TENSORS_SHOWN]:
-            say(f"{steps[name]:8.2f}  {name}")
+        verification.verify(
+            run.result, checkpoint, against, device=device, allow_diagnostic=allow_diagnostic, progress=run.progress
+        )
+        for line in verification.summary(run.result):
+            say(line)

@@ -33,11 +33,11 @@ class ModelFiles:
 
     @property
     def weights(self) -> dict[str, StoredTensor]:
-        """The tensors named MODULE.weight, by module."""
+        """Returns the tensors named MODULE.weight, by module."""
         return {name.removesuffix(".weight"): t for name, t in self.tensors.items() if name.endswith(".weight")}
 
     def digests(self, progress: Progress = lambda done, total: None) -> dict[str, str]:
-        """Each tensor's SHA-256, which does not depend on how the model is cut into files."""
+        """Returns each tensor's SHA-256, which does not depend on how the model is cut into files."""
         names = sorted(self.tensors, key=lambda name: -self.tensors[name].nbytes)
         digests, done, total = {}, 0, sum(tensor.nbytes for tensor in self.tensors.values())
         for name, digest in zip(names, on_all_cores(lambda name: self.tensors[name].digest(), names), strict=True):
@@ -47,7 +47,7 @@ class ModelFiles:
 
 
 def find_folder(model: str | os.PathLike[str], revision: str | None = None, *, with_tokenizer: bool = False) -> Path:
-    """The folder itself, or the download of a Hugging Face name. Pickled weights are never fetched."""
+    """Returns the folder itself, or downloads a Hugging Face name. Pickled weights are never fetched."""
     path = Path(model).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -80,7 +80,7 @@ def open_model(model: str | os.PathLike[str], revision: str | None = None) -> Mo
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """A JSON object; empty if there is no such file."""
+    """Returns the JSON object in a file, or an empty one if there is no such file."""
     return parse(dict[str, Any], read_document(path, MAX_JSON_BYTES), path) if path.is_file() else {}
 
 

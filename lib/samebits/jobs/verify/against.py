@@ -14,10 +14,11 @@ from samebits.inference.checkpoints.formats import Checkpoint
 from samebits.inference.checkpoints.layouts import ImportedWeight
 from samebits.inference.packed.weight import WEIGHT_DTYPES, pack
 from samebits.jobs.verify import rescaling
-from samebits.jobs.verify.judge import GROUP, Expectation, Judge, fail_outliers
+from samebits.jobs.verify.matrix import GROUP, Expectation, MatrixCheck, fail_outliers
 from samebits.jobs.verify.misreadings import RESCALED
 from samebits.jobs.verify.settings import changed_settings
 from samebits.jobs.verify.steps import Reading
+from samebits.jobs.verify.structure import outcome_of
 
 _OFTEN_DROPPED = ("rotary_emb.inv_freq", "mtp.")
 _OFTEN_ADDED = ("inv_freq", "k_scale", "v_scale", "input_scale", "input_zero_point")
@@ -31,7 +32,7 @@ class Comparison:
             raise InputError(
                 f"{model.name} has none of the checkpoint's quantized layers as dense weights: is it the source?"
             )
-        self._judge = Judge(model, checkpoint.format.word_dim, device)
+        self._check = MatrixCheck(model, checkpoint.format.word_dim, device)
         matrices = [module for module, stored in self._weights.items() if len(stored.shape) == 2]
         self._norm_of = {module: rescaling.feeding_norm(module, self._weights) for module in matrices}
         self._producer_of = {module: rescaling.feeding_layer(module, self._norm_of) for module in matrices}
@@ -40,10 +41,10 @@ class Comparison:
         self._row_factors: dict[str, torch.Tensor | None] = {}  # of the layers and norms that passed
 
     def outcomes(self) -> Iterator[Outcome]:
-        """One for each tensor of the source, and for each that the source lacks."""
+        """Yields an outcome for the config, for each tensor of the source, and for each that the source lacks."""
         checkpoint, judged = self._checkpoint, []
         changed = changed_settings(checkpoint.files.config, self._model.config)
-        yield Outcome(GROUP, "config.json", Status.FAIL if changed else Status.PASS, "\n".join(changed))
+        yield outcome_of(GROUP, "config.json", "\n".join(changed))
         for module in sorted(self._norm_of, key=lambda module: self._producer_of[module] is not None):
             try:
                 judged.append(self._matrix(module))
@@ -55,9 +56,8 @@ class Comparison:
         others = (checkpoint.dense.keys() | self._model.tensors.keys()) - matrices
         for name in sorted(others, key=lambda name: name.endswith(".bias")):
             yield self._dense(name)
-        for module in checkpoint:
-            if module not in self._norm_of:
-                yield Outcome(GROUP, module, Status.FAIL, "the source has no such matrix")
+        for module in (module for module in checkpoint if module not in self._norm_of):
+            yield outcome_of(GROUP, module, "the source has no such matrix")
 
     def _matrix(self, module: str) -> Outcome:
         name, expected = f"{module}.weight", self._expectation(module)
@@ -77,13 +77,11 @@ class Comparison:
             except InputError as error:
                 return Outcome(GROUP, name, Status.FAIL, str(error))
         if weight.packed.shape != source_shape:
-            return Outcome(
-                GROUP, module, Status.FAIL, f"it is {list(weight.packed.shape)}, its source {list(source_shape)}"
-            )
+            return outcome_of(GROUP, module, f"it is {list(weight.packed.shape)}, its source {list(source_shape)}")
 
         if (norm := self._norm_of[module]) and expected.columns is not None:
             self._row_factors[norm] = 1 / expected.columns
-        outcome, rows = self._judge(module, Reading.of(weight, self._device), self._judge.source(module), expected)
+        outcome, rows = self._check(module, Reading.of(weight, self._device), self._check.source(module), expected)
         if module not in self._checkpoint and not outcome.facts["rescaled"] and not expected.columns_unknown:
             return as_it_was
         if outcome.status is Status.PASS:
@@ -112,7 +110,7 @@ class Comparison:
         problem = self._problem_with(name)
         if problem and not self._wiring_known and name in self._checkpoint.dense and "norm" in name:
             return Outcome(GROUP, name, Status.NOT_RUN, f"{problem}; it may be rescaled, and {_UNKNOWN_WIRING}")
-        return Outcome(GROUP, name, Status.FAIL if problem else Status.PASS, problem or "")
+        return outcome_of(GROUP, name, problem)
 
     def _problem_with(self, name: str) -> str | None:
         stored, source = self._checkpoint.dense.get(name), self._model.tensors.get(name)
@@ -146,7 +144,7 @@ def _not_rescaled_by(factors: torch.Tensor, stored: torch.Tensor, source: torch.
 
 
 def _is_same(stored: StoredTensor, source: StoredTensor) -> bool:
-    """Also after a trip through another float type, as when a quantizer loads its source in float16."""
+    """Returns whether the values are equal, allowing for a quantizer that loaded its source in another float type."""
     if not (stored.dtype in WEIGHT_DTYPES and source.dtype in WEIGHT_DTYPES):
         return stored.digest() == source.digest()
     ways = set(WEIGHT_DTYPES)

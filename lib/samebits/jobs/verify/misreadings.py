@@ -44,7 +44,7 @@ class Diagnosis:
         self._margin = 1 - max(0.05, 3 / self._source.numel() ** 0.5)
 
     def subtle_cause(self) -> Cause | None:
-        """These can pass for calibration, so every tensor is searched for them."""
+        """Looks for misreadings whose error is small enough to pass for calibration. Every tensor is searched."""
         options = list(self._subtle_readings())
         found = self._best(options, self._free_dim, self._misfit)
         if found is None and self._free_dim == 0 and self._whole.scales.shape[1] == 1:
@@ -53,16 +53,15 @@ class Diagnosis:
         return found or self._regrouped()
 
     def _regrouped(self) -> Cause | None:
-        """Lets some columns each choose the group that fits them best."""
+        """Looks for a wrong g_idx, by letting some columns each choose the group that fits them best."""
         sample = self._reading
         if self._free_dim == 1 or len(self._source) < 32:
             return None
         source = self._source if self._free_dim is None else _fitted(sample.values(), self._source, 0)
         columns = torch.linspace(0, source.shape[1] - 1, 64, device=source.device).long().unique()
         values = (sample.nibbles[:, columns, None] - sample.zeros[:, None]) * sample.scales[:, None]
-        errors = (
-            ((values - source[:, columns, None]) / source.norm(dim=1)[:, None, None]).nan_to_num(0, 0, 0).norm(dim=0)
-        )
+        errors = (values - source[:, columns, None]) / source.norm(dim=1)[:, None, None]
+        errors = errors.nan_to_num(0, 0, 0).norm(dim=0)
         stated = errors.gather(1, sample.groups[columns, None]).flatten()
         if (errors.amin(dim=1) < 0.8 * stated).float().mean() > 0.4 and misfit(sample.values(), source) < 0.8:
             return "g_idx", "its columns fit other groups than the ones that they are given"
@@ -96,10 +95,8 @@ class Diagnosis:
     def _subtle_readings(self) -> Iterator[tuple[Cause, Reading]]:
         sample, scales = self._reading, self._whole.scales
         for shift, word in ((1, "low"), (-1, "high")):
-            yield (
-                (ZERO_POINT, f"the zero points are one too {word}"),
-                replace(sample, zeros=(sample.zeros + shift) % 16),
-            )
+            shifted = replace(sample, zeros=(sample.zeros + shift) % 16)
+            yield (ZERO_POINT, f"the zero points are one too {word}"), shifted
         for shift in (1, -1):
             moves = {"one group": sample.scales.roll(shift, 1), "one row": scales[(self._rows - shift) % len(scales)]}
             moves["one place in memory"] = scales.roll(shift)[self._rows]
@@ -111,15 +108,13 @@ class Diagnosis:
         for particulars, order in _ORDERS.items():
             nibbles, zeros = reordered(sample.nibbles, order, word_dim), reordered(sample.zeros, order, 0)
             yield (NIBBLE_ORDER, particulars), replace(sample, nibbles=nibbles)
-            yield (
-                (NIBBLE_ORDER, f"{particulars}, in the zero points too"),
-                replace(sample, nibbles=nibbles, zeros=zeros),
-            )
+            both = replace(sample, nibbles=nibbles, zeros=zeros)
+            yield (NIBBLE_ORDER, f"{particulars}, in the zero points too"), both
             yield (NIBBLE_ORDER, f"{particulars}, in the zero points alone"), replace(sample, zeros=zeros)
         yield ("signed nibbles", "they are two's complement, not offset"), replace(sample, nibbles=sample.nibbles ^ 8)
 
     def _moved(self, recognize: Recognizer) -> Cause | None:
-        """Its codes may be those of another tensor, or of other rows or columns of this one."""
+        """Looks for the codes in another tensor of the source, and in other rows or columns of this one."""
         if other := recognize(self._whole):
             return SWAPPED_SHARDS, f"it holds the weights of {other}"
         source, some_rows = self._whole_source, self._whole.rows(slice(512)).codes()
@@ -133,15 +128,13 @@ class Diagnosis:
             if moved.float().mean() > 0.2:
                 within_words = bool((origin // 8 == places // 8)[moved].float().mean() > 0.9)
                 place, taken_from = int(places[moved][0]), int(origin[moved][0])
-                return (
-                    NIBBLE_ORDER if within_words else SWAPPED_SHARDS,
-                    f"many {what}s moved: {place} holds {taken_from}",
-                )
+                cause = NIBBLE_ORDER if within_words else SWAPPED_SHARDS
+                return cause, f"many {what}s moved: {place} holds {taken_from}"
         return None
 
 
 def misfit(values: torch.Tensor, source: torch.Tensor, free_dim: int | None = None) -> float:
-    """The mean relative error of a row, after fitting one factor to each index of `free_dim`."""
+    """Returns the mean relative error of a row, after fitting one factor to each index of `free_dim`."""
     if free_dim is not None:
         source = _fitted(values, source, free_dim)
     return float(((values - source).norm(dim=1) / source.norm(dim=1)).nan_to_num(0, 2).clamp(max=2).mean())

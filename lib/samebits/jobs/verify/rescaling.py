@@ -32,7 +32,7 @@ def feeding_layer(module: str, modules: Container[str]) -> str | None:
 
 
 def feeding_rows(model: ModelFiles, consumer: str, producer: str) -> torch.Tensor | None:
-    """For each column of the consumer, the row of the producer that feeds it."""
+    """Returns, for each column of the consumer, the row of the producer that feeds it."""
     rows, columns = model.tensors[f"{producer}.weight"].shape[0], model.tensors[f"{consumer}.weight"].shape[-1]
     fed = torch.arange(columns)
     if consumer.endswith("o_proj") and rows != columns:
@@ -48,13 +48,13 @@ def feeding_rows(model: ModelFiles, consumer: str, producer: str) -> torch.Tenso
 
 
 def norm_factors(model: ModelFiles, source: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
-    """The column factors that undo a norm's change."""
+    """Returns the column factors that undo a norm's change."""
     one = int(_MULTIPLIES_BY_ONE_PLUS_WEIGHT.search(str(model.config.get("model_type"))) is not None)
     return ((source + one) / (stored + one)).nan_to_num(1, 1, 1)
 
 
 def row_factors(reading: Reading, source: torch.Tensor) -> torch.Tensor:
-    """What each row of the source was multiplied by; exactly 1 unless the codes show otherwise."""
+    """Returns what each row of the source was multiplied by; exactly 1 unless the codes show otherwise."""
     factors = []
     for rows, band in reading.bands():
         codes, zeros = band.codes(), band.spread(band.zeros)

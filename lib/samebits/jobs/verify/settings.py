@@ -24,7 +24,7 @@ def changed_settings(config: dict[str, Any], source: dict[str, Any]) -> list[str
 
 
 def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """Releases of transformers keep the rotary settings in different places."""
+    """Returns the settings in one level, since releases of transformers keep the rotary ones in different places."""
     settings = config | _as_object(config.get("text_config"))
     rotary = _as_object(settings.get("rope_scaling")) | _as_object(settings.get("rope_parameters"))
     rotary = {"rope_type": rotary.get("type"), "by_layer_type": any(map(_as_object, rotary.values()))} | rotary

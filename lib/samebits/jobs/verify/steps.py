@@ -68,7 +68,7 @@ class Reading:
         return self.codes().mul_(self.spread(self.scales))
 
     def in_steps(self, source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Its values, and the source clipped to each group's range, both in steps."""
+        """Returns its values, and the source clipped to each group's range, both in steps."""
         sizes = self.scales.abs().clamp_(min=self.least_step)
         ends = torch.stack([-self.zeros, 15 - self.zeros]) * sizes.copysign(self.scales)
         # An absurd scale would round everything to zero within half a step, so the source caps the step.
@@ -98,15 +98,12 @@ class Errors:
         return bool((self.largest_by_row <= _ROUNDED).float().mean() >= 0.75)
 
     def facts(self) -> dict[str, object]:
-        steps = {
-            "rms_steps": self.rms,
-            "typical_steps": self.typical,
-            "largest_steps": float(self.largest_by_row.max()),
-        }
+        largest = float(self.largest_by_row.max())
+        steps = {"rms_steps": self.rms, "typical_steps": self.typical, "largest_steps": largest}
         return {name: round(value, 3) for name, value in steps.items()} | {"rounded": self.is_plain_rounding}
 
     def damage(self) -> str | None:
-        """What no quantizer does, however it was calibrated."""
+        """Describes an error that no quantizer makes, however it was calibrated, or returns None."""
         if self.typical > 1 or self.relative > 0.5:
             return f"it is typically {self.typical:.2f} steps from its source, {self.relative:.0%} of the source's norm"
         if self.offset:
@@ -129,7 +126,7 @@ class Errors:
 
 
 def measure(reading: Reading, source: torch.Tensor) -> Errors:
-    """`source` is float32 [N, K], with any rescaling already applied."""
+    """Returns the errors of a weight. `source` is float32 [N, K], with any rescaling already applied."""
     by_row, tiles = [], []
     by_column, sums = source.new_zeros(4, source.shape[1]), source.new_zeros(4)
     largest_by_column = source.new_zeros(source.shape[1])

@@ -24,7 +24,7 @@ def outcome_of(group: str, name: str, problem: str | None) -> Outcome:
 
 
 def hash_outcomes(files: ModelFiles) -> Iterator[Outcome]:
-    """The hub's cache names a large file by its SHA-256, and a publisher may add a SHA256SUMS."""
+    """Checks the files whose SHA-256 is known: from their name in the hub's cache, or from a SHA256SUMS."""
     paths = sorted({tensor.path for tensor in files.tensors.values()})
     known: dict[Path, set[str]] = defaultdict(set)
     for path in paths:

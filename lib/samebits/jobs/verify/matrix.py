@@ -1,4 +1,4 @@
-"""Judges a quantized matrix against its source."""
+"""Checks one quantized matrix against its source."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class Expectation:
     free_rows: torch.Tensor | None = None  # the rows that feed another layer
 
 
-class Judge:
-    """Judges one quantized tensor at a time against the weights of `model`."""
+class MatrixCheck:
+    """Compares one quantized matrix at a time with the weights of `model`."""
 
     def __init__(self, model: ModelFiles, word_dim: int, device: str) -> None:
         self._model, self._word_dim, self._device, self._recognize = model, word_dim, device, recognizer(model)
@@ -46,7 +46,7 @@ class Judge:
     def __call__(
         self, module: str, reading: Reading, source: torch.Tensor, expected: Expectation
     ) -> tuple[Outcome, torch.Tensor | None]:
-        """Also the factors of its rows, if any differs from 1."""
+        """Returns the outcome, and what each row of the source was multiplied by: None if no row was rescaled."""
         if expected.columns is not None:
             source = source * expected.columns
         rows, fitted, free_dim = None, source, 0 if expected.free_rows is not None else None
@@ -71,11 +71,8 @@ class Judge:
         facts = errors.facts() | {"rescaled": expected.columns is not None or rows is not None}
         outcome = Outcome(GROUP, module, Status.PASS, facts=facts)
         if damage or cause:
-            _fail(
-                outcome,
-                damage or f"it is {errors.rms:.2f} steps from its source, and another reading fits better",
-                cause,
-            )
+            damage = damage or f"it is {errors.rms:.2f} steps from its source, and another reading fits better"
+            _fail(outcome, damage, cause)
             if cause and cause[0] == RESCALED and expected.origin:
                 outcome.message += f" (it is fed by {expected.origin})"
         return outcome, rows
@@ -89,9 +86,9 @@ def _fail(outcome: Outcome, damage: str, cause: Cause | None = None) -> None:
 
 
 def fail_outliers(outcomes: list[Outcome]) -> None:
-    if outcomes:
-        usual = statistics.median(outcome.facts["typical_steps"] for outcome in outcomes)
-        for outcome in outcomes:
-            steps = outcome.facts["typical_steps"]
-            if outcome.status is Status.PASS and steps > max(_CALIBRATION_STEPS, 2 * usual):
-                _fail(outcome, f"it is typically {steps:.2f} steps from its source, and the median tensor {usual:.2f}")
+    """Fails the tensors that lie much farther from their source than the median tensor does."""
+    usual = statistics.median([outcome.facts["typical_steps"] for outcome in outcomes] or [0])
+    for outcome in outcomes:
+        steps = outcome.facts["typical_steps"]
+        if outcome.status is Status.PASS and steps > max(_CALIBRATION_STEPS, 2 * usual):
+            _fail(outcome, f"it is typically {steps:.2f} steps from its source, and the median tensor {usual:.2f}")
