@@ -67,7 +67,7 @@ def find_folder(model: str | os.PathLike[str], revision: str | None = None, *, w
         download = huggingface_hub.snapshot_download
         return Path(str(download(model, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted)))
     except Exception as error:  # the hub and its HTTP client each have their own kinds
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())  # the advice, such as to log in, comes after the first line
         raise InputError(f"{model} is not a folder, and cannot be had from Hugging Face: {cause}") from error
 
 
