@@ -14,11 +14,8 @@ from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinea
 
 from samebits.core.errors import InputError
 from samebits.inference.bundles.loading import Bundle
-from samebits.inference.packed import reference
-from samebits.inference.packed.dispatch import require_fit
+from samebits.inference.packed.dispatch import packed_layer, require_fit
 from samebits.inference.packed.groups import GroupWeights, projection_groups
-from samebits.inference.packed.linear import PackedLinear
-from samebits.inference.packed.weight import PackedWeight
 
 
 class _WithWeight:
@@ -60,28 +57,18 @@ def matched(model: nn.Module, bundle: Bundle, loops: int) -> list[tuple[str, Any
     require_fit(
         {group: [modules[name].weight for name in names] for group, names in groups.items()}, bundle.weights, loops
     )
-
     pairs = []
     for group, names in groups.items():
-        entry, sizes = bundle.weights[group], [len(modules[name].weight) for name in names]
-        parts = zip(*(weight.split_rows(sizes) for weight in (entry.shared, *entry.loops)), strict=True)
-        for name, (shared, *variants) in zip(names, parts, strict=True):
-            pairs.append(
-                (name, modules[name], GroupWeights(shared, tuple(variants), entry.input_scaling, entry.loop_scalings))
-            )
+        parts = bundle.weights[group].split_rows([len(modules[name].weight) for name in names])
+        pairs += [(name, modules[name], part) for name, part in zip(names, parts, strict=True)]
     return pairs
-
-
-def _in_use(entry: GroupWeights, device: torch.device) -> list[tuple[PackedWeight, torch.Tensor | None]]:
-    pairs = map(entry.in_loop, range(len(entry.loops) or 1))
-    return [(weight.to(device), None if scaling is None else scaling.to(device)) for weight, scaling in pairs]
 
 
 def compare(pairs: list[tuple[str, Any, GroupWeights]]) -> dict[str, dict[str, float]]:
     """Each packed weight, with its input scaling undone, beside the engine's own."""
     report = {}
     for name, layer, entry in pairs:
-        for loop, (weight, scaling) in enumerate(_in_use(entry, layer.weight.device)):
+        for loop, (weight, scaling) in enumerate(entry.in_use(layer.weight.device)):
             error = (weight.dequantize().float() * (1 if scaling is None else scaling.float()) - layer.weight).abs()
             figures = {
                 "elements": error.numel(),
@@ -94,10 +81,7 @@ def compare(pairs: list[tuple[str, Any, GroupWeights]]) -> dict[str, dict[str, f
 
 def install(pairs: list[tuple[str, Any, GroupWeights]], mode: str) -> dict[str, Any]:
     # All that can fail, such as running out of memory, comes before the first change.
-    packed = []
-    for _, layer, entry in pairs:
-        weights, scalings = zip(*_in_use(entry, layer.weight.device), strict=True)
-        packed.append(PackedLinear(weights if entry.loops else weights[0], input_scaling=scalings, mode=mode))
+    packed = [packed_layer(entry, layer.weight.device, mode) for _, layer, entry in pairs]
     released = sum(layer.weight.nbytes for _, layer, _ in pairs)
     for (_, layer, _), holder in zip(pairs, packed, strict=True):
         layer.packed, layer.quant_method = holder, PackedMethod(layer.quant_method)
@@ -115,13 +99,11 @@ def as_dense_twin(pairs: list[tuple[str, Any, GroupWeights]]) -> Iterator[None]:
     """
     with ExitStack() as undo:
         for _, layer, entry in pairs:
-            variants, calls, own = _in_use(entry, layer.weight.device), count(), layer.weight.data
+            variants, calls, own = entry.in_use(layer.weight.device), count(), layer.weight.data
 
             def before(layer: Any, given: tuple[torch.Tensor], variants: Any = variants, calls: Any = calls) -> Any:
                 weight, scaling = variants[next(calls) % len(variants)]
-                layer.weight.data = reference.dequantize(
-                    weight.codes, weight.scales, weight.zeros, weight.shape[1], weight.group_size
-                )
+                layer.weight.data = weight.dequantize_in_plain_torch()
                 return given if scaling is None else given[0] * scaling
 
             def put_back(*_: object, layer: Any = layer, own: torch.Tensor = own) -> None:

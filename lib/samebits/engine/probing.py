@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -21,20 +22,6 @@ def loops_of(worker: Any) -> int:
 
 
 @contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Afterwards the instance has the attribute only if it had it before."""
-    had, before = name in vars(owner), vars(owner).get(name)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if had:
-            vars(owner)[name] = before
-        else:
-            del vars(owner)[name]
-
-
-@contextmanager
 def plain_operations(model: nn.Module) -> Iterator[None]:
     """Norms and activations in plain torch, with the residual added and rounded before its norm."""
     from vllm import ir
@@ -46,7 +33,7 @@ def plain_operations(model: nn.Module) -> Iterator[None]:
             homes = {kind.__module__.rpartition(".")[2] for kind in type(module).__mro__}
             if isinstance(module, CustomOp) and homes & {"layernorm", "activation"}:
                 plain = partial(_unfused, module.forward_native) if "layernorm" in homes else module.forward_native
-                undo.enter_context(replaced(module, "_forward_method", plain))
+                undo.enter_context(patch.object(module, "_forward_method", plain))
         yield
 
 
@@ -82,9 +69,9 @@ class Session:
             for change in (tapped(model, self._visit, loops_of(worker)), *changes):
                 undo.enter_context(change)
             for (owner, name), wrapper in wrappers.items():
-                undo.enter_context(replaced(owner, name, partial(wrapper, getattr(owner, name))))
+                undo.enter_context(patch.object(owner, name, partial(wrapper, getattr(owner, name))))
             if not graphs and runner.cudagraph_manager is not None:
-                undo.enter_context(replaced(runner.cudagraph_manager, "_graphs_captured", False))
+                undo.enter_context(patch.object(runner.cudagraph_manager, "_graphs_captured", False))
             self._undo = undo.pop_all()
 
     def collect(self) -> Trace:

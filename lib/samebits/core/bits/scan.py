@@ -12,6 +12,7 @@ import torch
 
 _HOST_BLOCK_BYTES = 1 << 16
 _HOST_TASK_BYTES = 1 << 22
+_SMALLEST_GAP_BYTES = 1 << 18  # nearer spans are joined, so that scattered mismatches cost few transfers
 
 # memcmp runs at memory speed whatever the alignment, and ctypes releases the GIL around it.
 _memcmp = ctypes.CDLL(None).memcmp
@@ -28,7 +29,7 @@ def differing_spans(left: torch.Tensor, right: torch.Tensor) -> list[tuple[int, 
         blocks, block_bytes = _differing_host_blocks(left, right), _HOST_BLOCK_BYTES
     if not len(blocks):
         return []
-    last_of_run = np.flatnonzero(blocks[1:] - blocks[:-1] > 1).tolist()
+    last_of_run = np.flatnonzero(blocks[1:] - blocks[:-1] > _SMALLEST_GAP_BYTES // block_bytes).tolist()
     runs = zip([0, *(last + 1 for last in last_of_run)], [*last_of_run, -1], strict=True)
     return [(int(blocks[i]) * block_bytes, min((int(blocks[j]) + 1) * block_bytes, left.nbytes)) for i, j in runs]
 

@@ -13,7 +13,6 @@ from samebits.core.bits.scan import differing_spans
 
 _SAMPLES = 5
 _WORDS_AT_ONCE = 1 << 20
-_BYTES_WORTH_A_SEPARATE_LOOK = 1 << 18
 
 
 class Tally:
@@ -27,7 +26,7 @@ class Tally:
     def add(self, start: int, actual: torch.Tensor, expected: torch.Tensor) -> None:
         """Take in the next flat, contiguous words of both tensors; `start` is the first one's number."""
         size = actual.element_size()
-        for low, high in _joined(differing_spans(actual, expected)):
+        for low, high in differing_spans(actual, expected):
             for at in range(low // size, high // size, _WORDS_AT_ONCE):
                 part = slice(at, min(at + _WORDS_AT_ONCE, high // size))
                 self._examine((start + at) // self._lanes, actual[part].cpu().numpy(), expected[part].cpu().numpy())
@@ -63,14 +62,3 @@ class Tally:
         places = [axis.describe(self._count) for axis in self._axes] if self._count > 1 else []
         patterns = tuple(filter(None, [*places, self._values.describe()]))
         return Difference(self._dtype, self._shape, self._count, tuple(self._samples), patterns, self._sketch.picture())
-
-
-def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Join near spans, so that scattered mismatches cost few transfers."""
-    joined = spans[:1]
-    for low, high in spans[1:]:
-        if low - joined[-1][1] < _BYTES_WORTH_A_SEPARATE_LOOK:
-            joined[-1] = (joined[-1][0], high)
-        else:
-            joined.append((low, high))
-    return joined

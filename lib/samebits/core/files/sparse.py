@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from samebits.core.files.atomic import naming
-from samebits.core.files.tensor_files import DTYPES, StoredTensor
+from samebits.core.files.tensor_files import DTYPES, StoredTensor, read_header
 
 _NAME_OF = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -28,15 +28,11 @@ def write_sparse_file(
         end += tensor.nbytes
     header = json.dumps({"__metadata__": dict(metadata), **entries} if metadata else entries).encode()
     header += b" " * (-len(header) % 8)
-    with naming(path), path.open("xb") as file:
+    with naming(path), path.open("x+b") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + end)
-
-    stored, offset = {}, 8 + len(header)
-    for name in entries:
-        tensor = tensors[name]
-        stored[name] = StoredTensor(path, tensor.dtype, tuple(tensor.shape), offset)
-        offset += tensor.nbytes
+        stored = read_header(path, file)
+    for name, tensor in tensors.items():
         if not tensor.is_meta:
             write_into(stored[name], 0, tensor)
     return stored

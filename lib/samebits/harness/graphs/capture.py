@@ -53,7 +53,7 @@ def stall() -> None:
 class StalledCopies(Interception):
     """Stalls the stream before each asynchronous copy to or from the host, so that the copy is surely still queued."""
 
-    def intercept(self, func: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is torch.ops.aten.copy_.default:
             queued = any(args[2:]) or kwargs.get("non_blocking")
             if queued and args[0].is_cuda != args[1].is_cuda:

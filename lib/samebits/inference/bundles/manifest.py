@@ -10,11 +10,12 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field, StrictBool
 
-from samebits.core.errors import DamagedData, InputError, some_of
+from samebits.core.errors import DamagedData, some_of
 from samebits.core.files.documents import Count, Digest, FileName, Label, Length, StoredFile, serialize
 from samebits.core.files.hashing import listing_digest
 from samebits.inference.bundles.component import MAX_LOOPS
 from samebits.inference.packed.groups import projection_groups
+from samebits.inference.refusals import restated
 
 MANIFEST = "manifest.json"
 UNFINISHED = "manifest.json.partial"
@@ -100,10 +101,8 @@ def require_consistent(manifest: Manifest) -> None:
 
 
 def _require_every_projection(manifest: Manifest) -> None:
-    try:
+    with restated(kind=DamagedData):
         groups = projection_groups(name[:-7] for name in manifest.backbone.tensors if name.endswith(".weight"))
-    except InputError as error:
-        raise DamagedData(str(error)) from error
     shapes: dict[str, dict[int | None, tuple[int, ...]]] = {name: {} for names in groups.values() for name in names}
     if extra := [entry.key for entry in manifest.projections if entry.name not in shapes]:
         raise DamagedData(f"extra projections, which the backbone lacks: {some_of(extra)}")

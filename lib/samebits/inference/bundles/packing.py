@@ -25,6 +25,7 @@ from samebits.inference.bundles.destination import claimed, require_free, weight
 from samebits.inference.bundles.manifest import COMPONENT, Backbone, Manifest, Projection, require_consistent
 from samebits.inference.packed.groups import projection_groups
 from samebits.inference.packed.weight import WEIGHT_DTYPES, PackedWeight, pack
+from samebits.inference.refusals import restated
 
 _FILE_BYTES = 16 << 20  # small enough that every core has files to hash
 _BAND_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 22}
@@ -181,10 +182,8 @@ def _write_weights(
             digest.update(piece.numpy().data)
             band = piece.view(stored.dtype).view(-1, columns).to(device)
             for entry, scaling in zip(entries, scalings, strict=True):
-                try:
+                with restated(f"{entry.key}, counting from row {row}: "):
                     packed = pack_scaled(band, scaling, dtype, plan.group_size).to("cpu")
-                except InputError as error:
-                    raise InputError(f"{entry.key}, counting from row {row}: {error}") from error
                 write_into(holes[f"{entry.key}.codes"], row * packed.codes.shape[1], packed.codes)
                 write_into(holes[f"{entry.key}.scales"], row * packed.scales.shape[1], packed.scales)
                 done += packed.nbytes

@@ -14,6 +14,7 @@ from samebits.inference.bundles import manifest as manifests
 from samebits.inference.bundles.component import Component, parse_component
 from samebits.inference.bundles.manifest import MANIFEST, UNFINISHED, Manifest, Projection
 from samebits.inference.packed.weight import PackedWeight
+from samebits.inference.refusals import restated
 
 
 class BundleReader:
@@ -43,12 +44,10 @@ class BundleReader:
             return None
         content, groups = read_verified(self.folder, manifest.component), manifest.groups()
         columns = {projection.name: projection.shape[1] for projection in manifest.projections}
-        try:
+        with restated(kind=DamagedData):
             component = parse_component(Path(manifest.component.name), content)
             widths = {group: columns[names[0]] for group, names in groups.items()}
             component.require_cover(widths, manifest.loops, manifest.torch_dtype)
-        except InputError as error:
-            raise DamagedData(str(error)) from error
         if component.revision not in (manifest.backbone.revision, manifest.backbone.sha256):
             raise DamagedData(f"the component was calibrated for another model: {component.model}")
         if component.full_run == manifest.diagnostic:
@@ -59,10 +58,8 @@ class BundleReader:
 
     def weights(self, file: StoredFile) -> dict[Projection, PackedWeight]:
         manifest, content = self.manifest, read_verified(self.folder, file)
-        try:
+        with restated(kind=DamagedData):
             tensors, metadata = tensors_in(Path(file.name), content)
-        except InputError as error:
-            raise DamagedData(str(error)) from error
         wanted = {name: like for entry in self._held_by[file.name] for name, like in manifest.layout(entry).items()}
         if odd := sorted(tensors.keys() ^ wanted.keys()):
             raise DamagedData(f"{file.name} and the manifest disagree on whether it holds {some_of(odd)}")
@@ -77,8 +74,6 @@ class BundleReader:
         for entry in self._held_by[file.name]:
             codes, scales = tensors[f"{entry.key}.codes"], tensors[f"{entry.key}.scales"]
             weights[entry] = PackedWeight(codes, scales, (entry.shape[0], entry.shape[1]), manifest.group_size)
-            try:
+            with restated(f"{entry.key}: ", DamagedData):
                 weights[entry].require_finite()
-            except InputError as error:
-                raise DamagedData(f"{entry.key}: {error}") from error
         return weights

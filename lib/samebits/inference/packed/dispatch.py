@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from samebits.core.errors import InputError, some_of
-from samebits.inference.packed import reference
 from samebits.inference.packed.groups import GroupWeights, linear_groups
 from samebits.inference.packed.linear import PackedLinear, require_scaling
 from samebits.inference.packed.weight import PackedWeight
+from samebits.inference.refusals import restated
 
 _Groups = dict[str, dict[str, nn.Linear]]
 
@@ -39,14 +39,8 @@ def install(
 
     replacements = {}
     for group, members in groups.items():
-        entry = weights[group]
-        in_use = [entry.in_loop(loop) for loop in range(len(entry.loops) or 1)]
-        variants = [_per_member(weight, members) for weight, _ in in_use]
-        for name, linear in members.items():
-            parts = [variant[name] for variant in variants]
-            scalings = [scaling for _, scaling in in_use]
-            replacement = PackedLinear(parts if entry.loops else parts[0], linear.bias, scalings, mode=mode)
-            replacements[name] = replacement.train(linear.training)
+        for (name, linear), part in zip(members.items(), weights[group].split_rows(_rows(members)), strict=True):
+            replacements[name] = packed_layer(part, linear.weight.device, mode, linear.bias).train(linear.training)
 
     released = _storage_bytes(linear.weight for members in groups.values() for linear in members.values())
     held = _storage_bytes(buffer for layer in replacements.values() for buffer in layer.buffers())
@@ -54,6 +48,14 @@ def install(
         model.set_submodule(name, replacement)
     left_dense = tuple(name for name, module in model.named_modules() if isinstance(module, nn.Linear))
     return Installation(len(groups), held, released, left_dense, mode)
+
+
+def packed_layer(
+    entry: GroupWeights, device: torch.device, mode: str, bias: torch.Tensor | None = None
+) -> PackedLinear:
+    """Returns the layer that multiplies by `entry` on `device`."""
+    weights, scalings = zip(*entry.in_use(device), strict=True)
+    return PackedLinear(weights if entry.loops else weights[0], bias, scalings, mode=mode)
 
 
 def dense_twin(model: nn.Module, weights: Mapping[str, GroupWeights], *, loop: int | None = None) -> nn.Module:
@@ -70,8 +72,7 @@ def dense_twin(model: nn.Module, weights: Mapping[str, GroupWeights], *, loop: i
     scalings: dict[str, torch.Tensor] = {}
     for group, members in groups.items():
         packed, scaling = weights[group].in_loop(loop or 0)
-        packed = packed.to(next(iter(members.values())).weight.device)
-        dense = reference.dequantize(packed.codes, packed.scales, packed.zeros, packed.shape[1], packed.group_size)
+        dense = packed.to(next(iter(members.values())).weight.device).dequantize_in_plain_torch()
         for (name, linear), rows in zip(members.items(), dense.split(_rows(members)), strict=True):
             replaced[id(linear.weight)] = nn.Parameter(rows.clone(), requires_grad=False)
             if scaling is not None:
@@ -85,11 +86,6 @@ def dense_twin(model: nn.Module, weights: Mapping[str, GroupWeights], *, loop: i
 
 def _rows(members: dict[str, nn.Linear]) -> list[int]:
     return [linear.weight.shape[0] for linear in members.values()]
-
-
-def _per_member(weight: PackedWeight, members: dict[str, nn.Linear]) -> dict[str, PackedWeight]:
-    parts = weight.split_rows(_rows(members))
-    return {name: part.to(members[name].weight.device) for name, part in zip(members, parts, strict=True)}
 
 
 def _require_fit(groups: _Groups, weights: Mapping[str, GroupWeights], loops: int) -> None:
@@ -118,14 +114,12 @@ def require_fit(dense: Mapping[str, list[torch.Tensor]], weights: Mapping[str, G
             shape = (sum(map(len, members)), member.shape[1])
             if not isinstance(weight, PackedWeight) or (weight.shape, weight.dtype) != (shape, member.dtype):
                 raise InputError(f"{group} needs a packed {member.dtype} weight of shape {list(shape)}, not {weight}")
-        try:
+        with restated(f"{group}: "):
             for weight in (entry.shared, *entry.loops):
                 weight.require_finite()
             for scaling in (entry.input_scaling, *entry.loop_scalings):
                 if scaling is not None:
                     require_scaling(scaling, entry.shared)
-        except InputError as error:
-            raise InputError(f"{group}: {error}") from error
 
 
 def _require_replaceable(model: nn.Module, groups: _Groups) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from samebits.core.errors import InputError
 from samebits.inference.packed.weight import PackedWeight, concat_rows, pack
+from samebits.inference.refusals import restated
 
 # Each group's members in fused order, then the name of the already fused layer where there is one.
 _SPELLINGS = {
@@ -38,6 +39,16 @@ class GroupWeights:
         if not self.loops:
             return self.shared, self.input_scaling
         return self.loops[loop], self.loop_scalings[loop] if self.loop_scalings else self.input_scaling
+
+    def in_use(self, device: torch.device) -> list[tuple[PackedWeight, torch.Tensor | None]]:
+        """Returns each loop's weight and scaling on `device`. A group without variants gives one pair."""
+        pairs = map(self.in_loop, range(len(self.loops) or 1))
+        return [(weight.to(device), None if scaling is None else scaling.to(device)) for weight, scaling in pairs]
+
+    def split_rows(self, sizes: Sequence[int]) -> list[GroupWeights]:
+        """Returns the rows of each member of the group, as views, with the group's scalings."""
+        parts = zip(*(weight.split_rows(sizes) for weight in (self.shared, *self.loops)), strict=True)
+        return [replace(self, shared=shared, loops=tuple(variants)) for shared, *variants in parts]
 
 
 def projection_groups(module_names: Iterable[str]) -> dict[str, tuple[str, ...]]:
@@ -76,8 +87,6 @@ def pack_model(model: nn.Module, group_size: int = 32) -> dict[str, GroupWeights
     """Pack every projection group. The model is left as it is."""
     packed = {}
     for group, members in linear_groups(model).items():
-        try:
+        with restated(f"{group}: "):
             packed[group] = GroupWeights(concat_rows(pack(linear.weight, group_size) for linear in members.values()))
-        except InputError as error:
-            raise InputError(f"{group}: {error}") from error
     return packed

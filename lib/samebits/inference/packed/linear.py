@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samebits.core.bits.elements import word_dtype
+from samebits.core.bits.elements import as_words
 from samebits.core.errors import InputError
 from samebits.inference.packed import backends
 from samebits.inference.packed.fused import FusedWeight
@@ -65,7 +65,7 @@ MODES: dict[str, Callable[[PackedWeight], nn.Module]] = {"dequantize": _Dequanti
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """Held as integers, so that model.half() cannot round it a second time."""
-    return tensor.detach().contiguous().view(word_dtype(tensor.dtype))
+    return as_words(tensor.detach().contiguous())
 
 
 def require_scaling(scaling: torch.Tensor, weight: PackedWeight) -> None:

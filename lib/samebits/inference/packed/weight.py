@@ -11,7 +11,7 @@ import torch
 
 from samebits.core.bits.elements import word_dtype
 from samebits.core.errors import InputError
-from samebits.inference.packed import backends
+from samebits.inference.packed import backends, reference
 
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -61,6 +61,10 @@ class PackedWeight:
     def dequantize(self) -> torch.Tensor:
         """The dense [N, K] matrix: multiplied in float32 and rounded once."""
         return backends.dequantize(self.codes, self.scales, self.zeros, self.shape[1], self.group_size)
+
+    def dequantize_in_plain_torch(self) -> torch.Tensor:
+        """Returns the same matrix without any Triton kernel, for a dense twin that the kernels are held against."""
+        return reference.dequantize(self.codes, self.scales, self.zeros, self.shape[1], self.group_size)
 
     def to(self, device: torch.device | str) -> PackedWeight:
         return self._map(lambda tensor: tensor.to(device=device))

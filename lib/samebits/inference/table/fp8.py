@@ -15,6 +15,7 @@ import torch
 
 from samebits.core.errors import InputError
 from samebits.core.files.tensor_files import tensor_files
+from samebits.inference.launcher import raw_stream
 from samebits.inference.table.layout import find_layout
 from samebits.inference.table.mapped import MappedFile
 
@@ -107,7 +108,7 @@ class Fp8Table:
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a lookup needs the host, so it cannot be captured: use NGramEmbedding, or a break")
         # The last call's buffers serve again on its stream alone, where the gather's wait shows their upload done.
-        key = (shape, card, torch._C._cuda_getCurrentRawStream(card.index))
+        key = (shape, card, raw_stream(card.index))
         staging = self._spare.pop(key, None) or Staging.of(shape, self.width, self.dtype, card)
         locate(self.placement(card), staging.offsets)
         self.gather(*staging.arrays, staging.stream)
