@@ -1,6 +1,6 @@
-"""The fused kernel beside every peer, in turns, at 1 and 16 rows. It needs a Hopper card, GemLite and $VLLM_KERNELS.
+"""The fused kernel beside every peer, in turns, at 1 and 16 rows. It needs a Hopper GPU, GemLite and $VLLM_KERNELS.
 
-Times are the card's, in a CUDA graph that rotates through more weights than the L2 cache holds.
+Times are the GPU's, in a CUDA graph that rotates through more weights than the L2 cache holds.
 Every output is checked.
 """
 

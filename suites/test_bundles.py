@@ -30,7 +30,7 @@ def packed(device, tmp_path_factory):
 
 @pytest.mark.parametrize("judged_on", ["the same device", "the CPU"])
 def test_verifies_against_its_source(packed, device, judged_on, record):
-    """Verifying packs again and demands the same bytes, so the card's bundle is also the CPU's."""
+    """Verifying packs again and demands the same bytes, so the GPU's bundle is also the CPU's."""
     result = Result("verify", "")
     verify(result, str(packed.bundle), str(packed.source), device="cpu" if judged_on == "the CPU" else device)
     assert result

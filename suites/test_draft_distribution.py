@@ -64,18 +64,18 @@ def test_a_draw_lies_in_the_positive_support(logits):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("top_k", [1, 33, 1024])
-def test_the_draw_equals_the_cpus_also_in_a_replay(top_k):
+def test_the_draw_equals_the_cpus_also_in_a_graph_replay(top_k):
     ids, counts = draft_distribution(Seeded("flat").uniform((300, 2000), torch.bfloat16), top_k)
-    keys, on_card = Seeded("keys").words((2, 300), torch.int64), (ids.cuda(), counts.cuda())
+    keys, on_gpu = Seeded("keys").words((2, 300), torch.int64), (ids.cuda(), counts.cuda())
     for seed in (1, 2**31, 2**64 - 5):
-        assert_same_bits(draft_draw(*on_card, seed, *keys.cuda()), draft_draw(ids, counts, seed, *keys))
+        assert_same_bits(draft_draw(*on_gpu, seed, *keys.cuda()), draft_draw(ids, counts, seed, *keys))
     positions = keys[0].cuda()
-    step = CapturedStep(lambda: draft_draw(*on_card, 7, 3, positions))
+    step = CapturedStep(lambda: draft_draw(*on_gpu, 7, 3, positions))
     positions += 1
-    on_card[1][5, 0] += 1
+    on_gpu[1][5, 0] += 1
     assert_same_bits(step.replay(), draft_draw(ids, counts, 7, 3, keys[0] + 1).index_fill(0, torch.tensor(5), -1))
     with pytest.raises(InputError, match="add up"):
-        draft_draw(*on_card, 7, 3, positions)
+        draft_draw(*on_gpu, 7, 3, positions)
 
 
 @pytest.mark.parametrize("bits", [0x7FC0, -0x40, 0x7F80, None], ids=["nan", "negative-nan", "infinity", "all-masked"])

@@ -91,7 +91,7 @@ def test_the_layer_joins_hash_lookup_and_scale(device, layer_and_answer):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_replay_follows_new_tokens_and_ignores_padding(layer_and_answer, compiled, record):
+def test_graph_replay_follows_new_tokens_and_ignores_padding(layer_and_answer, compiled, record):
     layer, answer = layer_and_answer
     function = torch.compile(layer, fullgraph=True) if compiled else layer
     buffers = sample_requests(CONFIG, 32, "cuda")
@@ -114,9 +114,9 @@ def test_a_lookup_on_another_stream_leaves_a_queued_upload_alone(tmp_path):
     sample = SampleTable(rows=4096, width=REAL_WIDTH, shards=3)
     table, streams = opened(sample, tmp_path), [torch.cuda.Stream(), torch.cuda.Stream()]
     batches = [Seeded("ids", turn).integers(0, sample.rows - 1, (1 << 17,)) for turn in range(6)]
-    on_card, results = [ids.cuda() for ids in batches], []
+    on_gpu, results = [ids.cuda() for ids in batches], []
     torch.cuda.synchronize()
-    for turn, ids in enumerate(on_card):
+    for turn, ids in enumerate(on_gpu):
         with torch.cuda.stream(streams[turn // 2 % 2]):
             results.append(table(ids))
     torch.cuda.synchronize()

@@ -14,7 +14,7 @@ from samebits.models.looped import OURO_1_4B, SMALL, seeded_model, seeded_varian
 PROMPT_AND_TWO_STEPS = [24, 1, 1]
 
 
-def card_bytes(device):
+def gpu_bytes(device):
     return torch.cuda.memory_allocated() if device == "cuda" else 0
 
 
@@ -33,9 +33,9 @@ def run(device):
         dense_twin(model, weights, loop=loop).model(embedded, cache) for loop, cache in enumerate(model.new_cache())
     ]
 
-    before = card_bytes(device)
+    before = gpu_bytes(device)
     installation = install(model, weights, loops=config.loops)
-    freed = before - card_bytes(device)
+    freed = before - gpu_bytes(device)
     return SimpleNamespace(
         config=config, model=model, weights=weights, steps=steps, expected=expected, probes=probes,
         installation=installation, freed=freed,
@@ -72,7 +72,7 @@ def test_the_dense_weights_are_released(run, device, record):
     record(bytes_held=run.installation.bytes_held, bytes_released=run.installation.bytes_released)
 
 
-def test_a_replayed_or_compiled_model_equals_the_twin_too(run, device):
+def test_a_captured_or_compiled_model_equals_the_twin_too(run, device):
     """A CUDA graph on the GPU. On the CPU, one traced graph: Inductor's fused norms would round differently."""
     if device == "cpu":
         states = torch.compile(run.model, fullgraph=True, backend="eager")(run.steps[0])

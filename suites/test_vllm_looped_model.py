@@ -1,4 +1,4 @@
-"""Ouro's architecture in a real engine: its loop variants, its initial state, and replayed attention."""
+"""Ouro's architecture in a real engine: its loop variants, its initial state, and substituted attention."""
 
 import pytest
 import torch
@@ -34,19 +34,19 @@ def test_starts_from_a_given_state(engine, trace):
         assert_same_bits(started[f"loop_{loop}.norm"].values, trace[f"loop_{loop + 1}.norm"].values)
 
 
-def test_replayed_attention_takes_the_place_of_its_own(engine, trace):
+def test_substituted_attention_takes_the_place_of_its_own(engine, trace):
     assert_same_bits(engine.compare.run(attention=trace).trace["logits"].values, trace["logits"].values)
     silenced = trace | {SITE: Rows(trace[SITE].places, torch.zeros_like(trace[SITE].values))}
-    replayed = engine.compare.run(attention=silenced).trace
-    assert not replayed["loop_2.layers.1.self_attn.o_proj"].values.any()
-    assert find_difference(replayed["logits"].values, trace["logits"].values)
+    substituted = engine.compare.run(attention=silenced).trace
+    assert not substituted["loop_2.layers.1.self_attn.o_proj"].values.any()
+    assert find_difference(substituted["logits"].values, trace["logits"].values)
 
 
 def with_row(rows, place):
     return Rows(torch.cat([rows.places, torch.tensor([place])]), torch.cat([rows.values, rows.values[:1]]))
 
 
-BROKEN_REPLAYS = {
+BROKEN_SUBSTITUTES = {
     "duplicate": ("duplicate boundary", lambda rows: with_row(rows, [1, 3])),
     "never visited": ("never visited", lambda rows: with_row(rows, [1, 99])),
     "never recorded": ("nothing was recorded", lambda rows: Rows(rows.places[:-1], rows.values[:-1])),
@@ -54,9 +54,9 @@ BROKEN_REPLAYS = {
 }
 
 
-@pytest.mark.parametrize("broken", BROKEN_REPLAYS)
-def test_a_broken_replay_fails_and_leaves_the_engine_sound(engine, trace, broken):
-    words, change = BROKEN_REPLAYS[broken]
+@pytest.mark.parametrize("broken", BROKEN_SUBSTITUTES)
+def test_a_broken_substitute_fails_and_leaves_the_engine_sound(engine, trace, broken):
+    words, change = BROKEN_SUBSTITUTES[broken]
     with pytest.raises(InputError, match=words):
         engine.compare.run(attention=trace | {SITE: change(trace[SITE])})
     assert_same_bits(engine.compare.run().trace["logits"].values, trace["logits"].values)

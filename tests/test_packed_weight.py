@@ -85,7 +85,7 @@ from samebits.core.bits.scan_kernel import differing_blocks
 from samebits.inference.packed import kernels
 from samebits.inference.packed.samples import awkward_weight
 
-for dtype in (torch.float16, torch.float32):  # the interpreter does not round to bfloat16 as the card does
+for dtype in (torch.float16, torch.float32):  # the interpreter does not round to bfloat16 as the GPU does
     for columns, group_size in [(1, 32), (47, 32), (256, 32), (50, 7), (1100, 200)]:
         weight = awkward_weight(10, columns, group_size, dtype)
         codes, scales = kernels.pack(weight, group_size)
@@ -111,8 +111,8 @@ def test_the_fused_kernel_in_the_interpreter():
     subprocess.run([sys.executable, script], env=environment(TRITON_INTERPRET="1"), check=True)
 
 
-def test_the_fused_mode_needs_a_card():
-    with pytest.raises(InputError, match="NVIDIA card"):
+def test_the_fused_mode_needs_a_gpu():
+    with pytest.raises(InputError, match="NVIDIA GPU"):
         PackedLinear(pack(torch.ones(4, 32).half()), mode="fused")
     with pytest.raises(InputError, match="dequantize or fused"):
         PackedLinear(pack(torch.ones(4, 32).half()), mode="fast")

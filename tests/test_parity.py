@@ -1,4 +1,4 @@
-"""The yardstick, with transformers on both sides, and what happens where there is no usable vLLM."""
+"""The measure of rounding error, with transformers on both sides, and what happens where there is no usable vLLM."""
 
 import pytest
 import torch
@@ -82,7 +82,7 @@ def test_nothing_passes_unseen_or_not_finite():
 
 def test_a_boundary_that_is_visited_twice_fails():
     (rows,) = at(1.0).values()
-    recorder = Recorder(replay={"layers.0.self_attn.attention": rows})
+    recorder = Recorder(substitutes={"layers.0.self_attn.attention": rows})
     recorder.visit(rows.places, "layers.0.self_attn.attention", rows.values.clone(), 1)
     with pytest.raises(InputError, match="visited twice"):
         recorder.visit(rows.places, "layers.0.self_attn.attention", rows.values.clone(), 1)

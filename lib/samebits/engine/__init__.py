@@ -1,4 +1,4 @@
-"""Real vLLM under test. This is the only package that imports it, and importing the package itself does not."""
+"""Runs and probes a real vLLM engine. Importing this package does not import vLLM."""
 
 from samebits.engine.client import Probes as Probes
 from samebits.engine.client import install_bundle as install_bundle

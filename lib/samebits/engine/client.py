@@ -16,6 +16,7 @@ Folder = str | os.PathLike[str]
 
 
 def call(llm: Any, name: str, **arguments: Any) -> dict[str, Any]:
+    """Makes one RPC and returns its reply. A refusal is raised here, as the kind of error that it was in the worker."""
     reply = llm.collective_rpc(f"samebits_{name}", kwargs=arguments)[0]
     if "refused" in reply:
         raise (DamagedData if reply["damaged"] else InputError)(reply["refused"])
@@ -31,7 +32,7 @@ def install_bundle(
     sha256: str | None = None,
     allow_diagnostic: bool = False,
 ) -> dict[str, Any]:
-    """Verify a bundle against the engine's model, and put it in place of the dense projections for good."""
+    """Verifies a bundle against the engine's model, and puts it in place of the dense projections for good."""
     _forget_prefixes(llm)
     loading = {"sha256": sha256, "allow_diagnostic": allow_diagnostic}
     return call(
@@ -41,7 +42,7 @@ def install_bundle(
 
 @dataclass
 class Probes:
-    """Filled in when its block ends."""
+    """What `probes` recorded. It is filled in when the block ends."""
 
     trace: Trace = field(default_factory=dict)
     steps: int = 0
@@ -89,5 +90,5 @@ def _forget_prefixes(llm: Any) -> None:
 
 
 def _path(folder: Folder) -> str:
-    """The worker may have another working directory."""
+    """Returns an absolute path, since the worker may have another working directory."""
     return str(find_folder(folder).resolve())

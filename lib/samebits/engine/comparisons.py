@@ -13,7 +13,7 @@ from samebits.models.parity.trace import Trace
 
 
 def graph_sizes(script: Script) -> list[int]:
-    """The sizes of the script's steps, so that no graph is padded."""
+    """Returns the token counts of the script's steps, so that graphs of those sizes need no padding."""
     return sorted({len(script.requests), sum(len(request) - script.decoded for request in script.requests)})
 
 
@@ -23,7 +23,7 @@ class Comparisons:
     script: Script
 
     def run(self, **options: Any) -> Probes:
-        """The engine takes the script's tokens, whatever it samples."""
+        """Runs the script under probes. The engine reads the script's tokens, whatever it samples."""
         from vllm import SamplingParams
 
         requests, decoded = self.script.requests, self.script.decoded
@@ -56,7 +56,7 @@ class Comparisons:
         return [*outcomes, Outcome(group, "replay", Status.PASS, facts=steps)]
 
     def with_twin(self, bundle: Folder, allow_diagnostic: bool = False) -> list[Outcome]:
-        """The bundle stays installed."""
+        """Holds the packed engine against its dense twin. The bundle stays installed afterwards."""
         group, twin = "packed against dense twin", self.run(twin=bundle, allow_diagnostic=allow_diagnostic).trace
         installed = install_bundle(self.llm, bundle, allow_diagnostic=allow_diagnostic)
         outcomes = self.with_trace(group, twin)

@@ -19,7 +19,7 @@ def _write_cache(
     *_: Any,
     **__: Any,
 ) -> None:
-    """The caches are [blocks, heads, block size, head size]. A negative slot is padding."""
+    """Stores keys and values in caches of [blocks, heads, block size, head size]. A negative slot is padding."""
     live, size = (slots >= 0).nonzero().flatten(), keys.shape[2]
     for cache, new in ((keys, key), (values, value)):
         cache[slots[live] // size, :, slots[live] % size] = new[live]

@@ -13,7 +13,7 @@ from samebits.core.errors import DamagedData, InputError
 from samebits.core.files.model_files import find_folder
 from samebits.core.machine import vllm_setup
 from samebits.engine import ouro, packed
-from samebits.engine.probing import Session, loops_of, plain_operations
+from samebits.engine.probing import ProbeSession, loops_of, plain_operations
 from samebits.inference.bundles.loading import Bundle, load_bundle
 from samebits.models.parity.recorder import Recorder
 from samebits.models.parity.taps import first_site, is_attention
@@ -24,7 +24,7 @@ Reply = dict[str, Any]
 
 
 def _rpc(call: Callable[..., Reply]) -> Callable[..., Reply]:
-    """A refusal is a reply, so that it keeps its kind on the way and no executor takes it for a crash."""
+    """Turns a refusal into a reply, so that its kind reaches the caller and no executor takes it for a crash."""
 
     @wraps(call)
     def answer(*arguments: Any, **options: Any) -> Reply:
@@ -39,7 +39,7 @@ def _rpc(call: Callable[..., Reply]) -> Callable[..., Reply]:
 
 
 class WorkerExtension:
-    _samebits_session: Session | None = None
+    _samebits_session: ProbeSession | None = None
 
     @_rpc
     def samebits_describe(self: Any) -> Reply:
@@ -67,10 +67,10 @@ class WorkerExtension:
             raise InputError("the engine has captured graphs, which would keep the dense weights: use enforce_eager")
         bundle = _load(self, folder, loading)
         pairs = packed.matched(self.get_model(), bundle, loops_of(self))
-        reply: Reply = {"sha256": bundle.sha256, "card_bytes_before": _card_bytes(self)}
+        reply: Reply = {"sha256": bundle.sha256, "card_bytes_before": _gpu_bytes(self)}
         if compare:
             reply["weights"] = packed.compare(pairs)
-        return reply | packed.install(pairs, mode) | {"card_bytes_after": _card_bytes(self)}
+        return reply | packed.install(pairs, mode) | {"card_bytes_after": _gpu_bytes(self)}
 
     @_rpc
     def samebits_install_probes(
@@ -81,21 +81,21 @@ class WorkerExtension:
         _require_changeable(self, cache_will_be_reset)
         if graphs and (not hasattr(self, "site_copies") or any((plain, initial_state, attention, feed, twin))):
             raise InputError("graphs can only be recorded, and only in an engine started with graph_sizes")
-        model, loops, replay = self.get_model(), loops_of(self), {}
+        model, loops, substitutes = self.get_model(), loops_of(self), {}
         if attention is not None:
-            replay = {site: rows for site, rows in trace_from_bytes(attention).items() if is_attention(site)}
-            if not replay:
-                raise InputError("the trace to replay holds no attention output")
+            substitutes = {site: rows for site, rows in trace_from_bytes(attention).items() if is_attention(site)}
+            if not substitutes:
+                raise InputError("the trace given as `attention` holds no attention output")
         if initial_state is not None:
-            (replay[first_site(loops)],) = trace_from_bytes(initial_state).values()
+            (substitutes[first_site(loops)],) = trace_from_bytes(initial_state).values()
         vocabulary = self.vllm_config.model_config.get_vocab_size()
         if not all(0 <= token < vocabulary for request in tokens or [] for token in request):
             raise InputError(f"`tokens` must be from 0 to {vocabulary - 1}")
         changes = [plain_operations(model)] if plain else []
         if twin is not None:
             changes.append(packed.as_dense_twin(packed.matched(model, _load(self, twin, loading), loops)))
-        recorder = Recorder(None if feed is None else trace_from_bytes(feed), replay)
-        self._samebits_session = Session(self, recorder, tokens, graphs, changes)
+        recorder = Recorder(None if feed is None else trace_from_bytes(feed), substitutes)
+        self._samebits_session = ProbeSession(self, recorder, tokens, graphs, changes)
         return {}
 
     @_rpc
@@ -134,7 +134,7 @@ def _load(worker: Any, folder: str, loading: dict[str, Any]) -> Bundle:
     return load_bundle(folder, find_folder(source.model, None if is_folder else source.revision), **loading)
 
 
-def _card_bytes(worker: Any) -> int | None:
+def _gpu_bytes(worker: Any) -> int | None:
     if worker.device.type != "cuda":
         return None
     torch.cuda.empty_cache()

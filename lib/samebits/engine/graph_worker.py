@@ -1,4 +1,4 @@
-"""A worker whose CUDA graphs copy every site aside, since a replay runs no hook."""
+"""A worker whose CUDA graphs copy every site into a buffer, since a graph replay runs no hook."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class SiteCopies:
             self._buffers[site][:tokens].view(tensor.shape).copy_(tensor)
 
     def take(self, tokens: int) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each is then spoiled, so that a site which the next replay skips cannot look right."""
+        """Yields each site's values, and then fills them with NaN, so that a skipped site cannot look right."""
         for site, buffer in self._buffers.items():
             yield site, buffer[:tokens]
             buffer.fill_(torch.nan)

@@ -16,6 +16,7 @@ GRAPH_TOKENS = "samebits_graph_tokens"  # in `additional_config`: the largest st
 
 
 def import_vllm(device: str) -> Any:
+    """Imports vLLM, set up for `device`, and returns it."""
     if problem := vllm_setup.why_unusable():
         raise InputError(problem)
     os.environ.update(vllm_setup.environment_for(device))
@@ -40,9 +41,10 @@ def running_engine(
     own_process: bool = False,
     **arguments: Any,
 ) -> Iterator[Any]:
-    """A `vllm.LLM`, to which `arguments` go. It is eager, unless steps of `graph_sizes` tokens are to be captured.
+    """Yields a `vllm.LLM`, to which `arguments` go. It is eager, unless `graph_sizes` lists steps to capture.
 
-    In this process, requests that are added together are surely batched together, so runs have equal shapes.
+    By default it runs in this process. Requests that are added together are then always batched together, so two runs
+    have equal shapes.
     """
     folder = find_folder(model, with_tokenizer=True)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(own_process))
@@ -62,7 +64,7 @@ def running_engine(
     if device == "cpu":
         settings |= {"worker_cls": "samebits.engine.cpu_worker.Worker", "compilation_config": {"custom_ops": ["none"]}}
     else:
-        # vLLM refuses to start unless this share of the card is free, though the cache's size is given.
+        # vLLM refuses to start unless this share of the GPU is free, though the cache's size is given.
         settings |= {"gpu_memory_utilization": 0.02, **_available_kernels()}
     if graph_sizes:
         graphs = {"mode": 0, "cudagraph_mode": "FULL_AND_PIECEWISE"}
@@ -79,7 +81,7 @@ def running_engine(
 
 
 def _available_kernels() -> dict[str, Any]:
-    """Warming up compiles kernels for every size, and an install may leave FlashAttention out."""
+    """Returns settings that skip the slow warm-up of every kernel size, and avoid FlashAttention if it is absent."""
     import torch
     import vllm.vllm_flash_attn  # noqa: F401 (registers its ops)
 

@@ -50,7 +50,7 @@ def _as_in_an_engine(storage: str, device: torch.device) -> Iterator[None]:
 
 
 def build_layer(config: NGramConfig, storage: str, device: torch.device, width: int = 16, most_tokens: int = 1) -> Any:
-    """With no table loaded. On disk storage, that allocates nothing."""
+    """Returns vLLM's layer with no table loaded. With disk storage, that allocates nothing."""
     with _as_in_an_engine(storage, device):
         from vllm.models.qwen4_exp.nvidia.ngram_embedding import Qwen4ExpNGramEmbedding
 
@@ -62,7 +62,7 @@ def build_layer(config: NGramConfig, storage: str, device: torch.device, width: 
 
 
 def _stored(folder: Path, prefix: str) -> dict[str, torch.Tensor]:
-    """Views of the mapped files, as vLLM's loader hands them over."""
+    """Returns the table's tensors as vLLM's loader would: named from the layer, and as views of the mapped files."""
     tensors: dict[str, torch.Tensor] = {}
     for path in tensor_files(folder):
         with safetensors.safe_open(path, "pt") as file:
@@ -78,7 +78,7 @@ def _load(layer: Any, tensors: dict[str, torch.Tensor]) -> None:
 
 
 class WholeLayer:
-    """Hash, lookup and scale, called as the engine calls them: (tokens, starts, context) -> [tokens, heads * width]."""
+    """Runs hash, lookup and scale as the engine does, from (tokens, starts, context) to [tokens, heads * width]."""
 
     def __init__(
         self, config: NGramConfig, folder: Path, prefix: str, storage: str, device: torch.device, most_tokens: int
@@ -102,7 +102,7 @@ class WholeLayer:
         (self._stage or self.layer.start_prefetch)(*batch)
 
     def staged(self, *batch: torch.Tensor) -> torch.Tensor:
-        """The stored bytes."""
+        """Returns the rows that `stage` fetched, without dequantizing them."""
         return self.layer(None, *batch)
 
     def rows(self, *batch: torch.Tensor) -> torch.Tensor:
@@ -114,7 +114,7 @@ class WholeLayer:
 
 
 def open_table(storage: str, folder: Path, prefix: str, device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:
-    """The layer's table alone, of any size, for the `fp8_lookup` contract."""
+    """Returns a lookup in the layer's table alone, which may have any size, for the `fp8_lookup` contract."""
     tensors, layer = _stored(folder, prefix), build_layer(sample_config(base=2), storage, device)
     shards = [tensor for name, tensor in tensors.items() if "shard_" in name]
     with _as_in_an_engine(storage, device):

@@ -74,7 +74,7 @@ class _Stack(nn.Module):
 
 
 class OuroForCausalLM(nn.Module):
-    """It always runs every loop: there is no early exit."""
+    """Ouro's model. It always runs every loop, with no early exit."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -108,7 +108,7 @@ class OuroForCausalLM(nn.Module):
 
 
 def register() -> None:
-    """Leaves alone an Ouro that someone else has registered."""
+    """Registers Ouro with transformers and vLLM, unless someone else already has."""
     if "ouro" not in transformers.CONFIG_MAPPING:
         transformers.AutoConfig.register("ouro", OuroConfig)
     if "OuroForCausalLM" not in ModelRegistry.get_supported_archs():

@@ -19,7 +19,7 @@ from samebits.inference.packed.groups import GroupWeights, projection_groups
 
 
 class _WithWeight:
-    """A layer as its method sees it during one call. The layer itself is shared, so it is not changed."""
+    """Stands for a layer with another weight during one call. The layer itself is shared, so it is not changed."""
 
     def __init__(self, layer: nn.Module, weight: torch.Tensor) -> None:
         self._layer, self.weight = layer, weight
@@ -29,7 +29,11 @@ class _WithWeight:
 
 
 class PackedMethod(LinearMethodBase):
-    """By default it dequantizes for one call and runs the layer's own dense method, whose very bytes it then gives."""
+    """Multiplies by a layer's packed weight.
+
+    By default it dequantizes for one call and runs the layer's own dense method, so it gives exactly that method's
+    bytes.
+    """
 
     def __init__(self, dense: UnquantizedLinearMethod) -> None:
         self._dense = dense
@@ -45,7 +49,7 @@ class PackedMethod(LinearMethodBase):
 
 
 def matched(model: nn.Module, bundle: Bundle, loops: int) -> list[tuple[str, Any, GroupWeights]]:
-    """Each of the engine's linear layers with its rows of the bundle. Every check is made here."""
+    """Returns the name, the layer and the bundle's rows for each of the engine's projections, or refuses the bundle."""
     modules = dict(model.named_modules())
     groups = projection_groups(modules)
     for name in (name for names in groups.values() for name in names):
@@ -65,7 +69,7 @@ def matched(model: nn.Module, bundle: Bundle, loops: int) -> list[tuple[str, Any
 
 
 def compare(pairs: list[tuple[str, Any, GroupWeights]]) -> dict[str, dict[str, float]]:
-    """Each packed weight, with its input scaling undone, beside the engine's own."""
+    """Returns how far each packed weight, with its input scaling undone, lies from the engine's own."""
     report = {}
     for name, layer, entry in pairs:
         for loop, (weight, scaling) in enumerate(entry.in_use(layer.weight.device)):
@@ -80,6 +84,7 @@ def compare(pairs: list[tuple[str, Any, GroupWeights]]) -> dict[str, dict[str, f
 
 
 def install(pairs: list[tuple[str, Any, GroupWeights]], mode: str) -> dict[str, Any]:
+    """Puts the packed weights in the layers, frees the dense ones, and returns a report."""
     # All that can fail, such as running out of memory, comes before the first change.
     packed = [packed_layer(entry, layer.weight.device, mode) for _, layer, entry in pairs]
     released = sum(layer.weight.nbytes for _, layer, _ in pairs)
@@ -93,9 +98,10 @@ def install(pairs: list[tuple[str, Any, GroupWeights]], mode: str) -> dict[str, 
 
 @contextmanager
 def as_dense_twin(pairs: list[tuple[str, Any, GroupWeights]]) -> Iterator[None]:
-    """For this long, vLLM's own layers hold the dequantized weights.
+    """Makes vLLM's own layers hold the dequantized weights while the block runs.
 
-    It is the oracle of dispatch, so it uses the plain reference, and finds the loop by counting a layer's calls.
+    It is the oracle of the packed layers, so it uses none of their kernels, and finds the loop by counting a layer's
+    calls.
     """
     with ExitStack() as undo:
         for _, layer, entry in pairs:

@@ -18,12 +18,13 @@ from samebits.models.parity.trace import Trace
 
 
 def loops_of(worker: Any) -> int:
+    """Returns how often the worker's model runs its layers."""
     return getattr(worker.vllm_config.model_config.hf_config, "total_ut_steps", 1)
 
 
 @contextmanager
 def plain_operations(model: nn.Module) -> Iterator[None]:
-    """Norms and activations in plain torch, with the residual added and rounded before its norm."""
+    """Makes norms and activations run in plain torch. The residual is then added and rounded before its norm."""
     from vllm import ir
     from vllm.model_executor.custom_op import CustomOp
 
@@ -41,8 +42,11 @@ def _unfused(norm: Callable[..., torch.Tensor], x: torch.Tensor, residual: torch
     return norm(x) if residual is None else (norm(total := x + residual), total)
 
 
-class Session:
-    """An error in a step would end the engine. So it only ends the probes, and `collect` raises it."""
+class ProbeSession:
+    """The probes in a worker, from their installation until `collect`.
+
+    An error that is raised inside a step would end the engine. So a probe's error is kept, and `collect` raises it.
+    """
 
     def __init__(
         self,
@@ -91,7 +95,7 @@ class Session:
             if len(self._places):
                 self.steps += 1
                 if not self._ran_eagerly:
-                    self._take_replay()
+                    self._record_graph_replay()
             return output
         except Exception as error:
             self._error = self._error or error
@@ -100,7 +104,7 @@ class Session:
             if self._error is not None:
                 self._undo.close()
 
-    def _take_replay(self) -> None:
+    def _record_graph_replay(self) -> None:
         self.replayed_steps += 1
         if self._copies is None:
             self._error = InputError("a step ran no probe, as in a compiled model: start the engine with enforce_eager")

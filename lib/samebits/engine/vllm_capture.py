@@ -9,7 +9,7 @@ from samebits.harness.graphs.capture import CapturedStep, Output
 
 
 class VllmCapture(CapturedStep[Output]):
-    """Functions wrapped in vLLM's `eager_break_during_capture` run eagerly in every replay."""
+    """Captures a step with vLLM. Functions wrapped in `eager_break_during_capture` run in every graph replay."""
 
     def _capture(self, step: Callable[[], Output], pool: Any) -> Output:
         from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture

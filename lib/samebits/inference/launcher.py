@@ -1,4 +1,7 @@
-"""Launches a Triton kernel without examining its arguments anew, which takes longer than a small kernel runs."""
+"""Launches Triton kernels with little overhead.
+
+Triton examines every argument at each launch to choose a compiled kernel, which takes longer than a small kernel runs.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,20 @@ raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # absent
 
 
 class Launcher:
-    """`key` must tell apart all that Triton compiles in: constants, dtypes, and any alignment that it assumes."""
+    """Remembers the compiled kernel for each `key`, and from then on launches it directly.
+
+    The key must tell apart all that Triton compiles in: constants, dtypes, and any alignment that it assumes.
+    """
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._compiled: dict[Hashable, Any] = {}
 
-    def __call__(self, key: Hashable, card: int, grid: tuple[int, int, int], *arguments: Any, **options: Any) -> None:
-        """Every argument is positional, the constants too. `card` is -1 in Triton's interpreter."""
-        compiled = self._compiled.get((key, card))
-        if compiled is not None and card == torch.cuda.current_device():
-            compiled[grid](*arguments, stream=raw_stream(card))
+    def __call__(self, key: Hashable, gpu: int, grid: tuple[int, int, int], *arguments: Any, **options: Any) -> None:
+        """Launches the kernel. Every argument is positional, the constants too. `gpu` is -1 in the interpreter."""
+        compiled = self._compiled.get((key, gpu))
+        if compiled is not None and gpu == torch.cuda.current_device():
+            compiled[grid](*arguments, stream=raw_stream(gpu))
             return
-        with torch.cuda.device(card):
-            self._compiled[key, card] = self._kernel[grid](*arguments, **options)
+        with torch.cuda.device(gpu):
+            self._compiled[key, gpu] = self._kernel[grid](*arguments, **options)

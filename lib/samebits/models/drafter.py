@@ -42,7 +42,7 @@ class Drafter(nn.Module):
         self.register_buffer("position", torch.zeros(1, dtype=torch.int64))
 
     def forward(self, token: torch.Tensor) -> dict[str, torch.Tensor]:
-        """token [1] -> drafts [DEPTH] and their logits [DEPTH, VOCABULARY]."""
+        """Returns drafts [DEPTH] and their logits [DEPTH, VOCABULARY] for token [1]."""
         drafts, logits = [token], []
         for depth in range(DEPTH):
             hidden = self.embedding(drafts[-1])
@@ -73,7 +73,7 @@ class Drafter(nn.Module):
 
 
 class DraftWorker:
-    """`draft` replays a graph, and replies in the graph's own buffers. The CPU has no graphs, and runs eagerly."""
+    """Serves the drafter: `draft` replays a CUDA graph and replies in its buffers. On a CPU it runs eagerly."""
 
     def __init__(self, device: str, seed: int = 0) -> None:
         self.model, self.rounds_served = Drafter(seed).to(device), 0

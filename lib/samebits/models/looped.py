@@ -99,7 +99,7 @@ class Stack(nn.Module):
         self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
 
     def forward(self, hidden: torch.Tensor, cache: list[LayerCache]) -> torch.Tensor:
-        """One pass through the layers and the final norm. hidden is [batch, tokens, hidden_size]."""
+        """Runs hidden [batch, tokens, hidden_size] once through the layers and the final norm."""
         start, half = cache[0][0].shape[2] if cache[0] else 0, self.config.hidden_size // self.config.heads // 2
         frequencies = self.config.rope_theta ** -(torch.arange(half, device=hidden.device) / half)
         angles = torch.arange(start, start + hidden.shape[1], device=hidden.device)[:, None] * frequencies
@@ -115,11 +115,11 @@ class LoopedModel(nn.Module):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
     def new_cache(self) -> list[list[LayerCache]]:
-        """One entry for each loop and layer."""
+        """Returns an empty cache, with one entry for each loop and layer."""
         return [[[] for _ in range(self.config.layers)] for _ in range(self.config.loops)]
 
     def forward(self, tokens: torch.Tensor, cache: list[list[LayerCache]] | None = None) -> list[torch.Tensor]:
-        """tokens [batch, tokens] -> the hidden state after every loop, then the logits."""
+        """Returns the hidden state after every loop and then the logits, for tokens [batch, tokens]."""
         hidden, states = self.model.embed_tokens(tokens), []
         for loop, loop_cache in enumerate(cache or self.new_cache()):
             with in_loop(loop):
@@ -131,7 +131,7 @@ class LoopedModel(nn.Module):
 def seeded_model(
     config: LoopedConfig, device: torch.device | str, dtype: torch.dtype = torch.bfloat16, seed: int = 0
 ) -> LoopedModel:
-    """Frozen, and with the same weights on every device."""
+    """Returns a frozen model whose weights are the same on every device."""
     with torch.device("meta"):
         model = LoopedModel(config)
 
@@ -151,7 +151,7 @@ def seeded_parameter(bits: Seeded, shape: torch.Size, dtype: torch.dtype, device
 
 
 def seeded_variants(model: LoopedModel, group_size: int = 32, seed: int = 0) -> dict[str, GroupWeights]:
-    """The model's packed weights, with every group of the first and last layer given its own weight in each loop."""
+    """Returns the model's packed weights. The groups of the first and last layer get another weight in each loop."""
     selected = ("model.layers.0.", f"model.layers.{model.config.layers - 1}.")
 
     def variants(group: str, entry: GroupWeights) -> Iterator[torch.Tensor]:
@@ -171,7 +171,7 @@ def seeded_variants(model: LoopedModel, group_size: int = 32, seed: int = 0) -> 
 def twin_states(
     model: LoopedModel, weights: Mapping[str, GroupWeights], steps: Sequence[torch.Tensor]
 ) -> list[tuple[torch.Tensor, ...]]:
-    """What the packed model must give for each step of one sequence, computed a loop at a time with no dispatch."""
+    """Returns what the packed model must give for each step of one sequence, from one dense twin for each loop."""
     hidden, by_loop = [model.model.embed_tokens(step) for step in steps], []
     for loop, cache in enumerate(model.new_cache()):
         twin = dense_twin(model, weights, loop=loop)
@@ -182,5 +182,5 @@ def twin_states(
 
 
 def _bound(columns: int) -> float:
-    """Keeps a projection's output about as large as its input."""
+    """Returns the bound on uniform weights that keeps a projection's output about as large as its input."""
     return (3 / columns) ** 0.5

@@ -37,7 +37,7 @@ class Pretrained:
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
     def read(self, tokens: torch.Tensor, cache: Any, last: int | torch.Tensor, **options: Any) -> tuple[Any, Any]:
-        """One step: the output, with logits for the `last` tokens, and the cache to pass to the next step."""
+        """Runs one step. Returns the output, with logits for the `last` tokens, and the cache for the next step."""
         # transformers is renaming this argument and this field.
         name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         output = self.model(input_ids=tokens, use_cache=True, logits_to_keep=last, **{name: cache}, **options)

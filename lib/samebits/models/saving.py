@@ -44,7 +44,7 @@ def load_model(folder: Path, dtype: torch.dtype) -> LoopedModel:
 
 
 def save_seeded_decoder(model_type: str, folder: Path, **settings: object) -> Path:
-    """A small bfloat16 model of one of transformers' own architectures, with attention sharp enough to show faults."""
+    """Saves a small bfloat16 model of one of transformers' architectures. Its attention is sharp, to show faults."""
     import transformers
 
     sizes = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 3, "vocab_size": 512, "head_dim": 32}
@@ -60,7 +60,7 @@ def save_seeded_decoder(model_type: str, folder: Path, **settings: object) -> Pa
 
 
 def save_seeded_component(model: LoopedModel, folder: Path, path: Path, *, full_run: bool = True) -> Path:
-    """Scalings from 1/4 to 4 for the model saved in `folder`. The groups of its last layer get one for each loop."""
+    """Saves scalings from 1/4 to 4 for the model in `folder`. The groups of its last layer get one for each loop."""
     widths = {group: next(iter(layers.values())).in_features for group, layers in linear_groups(model).items()}
 
     def scaling(group: str, loop: int | None) -> torch.Tensor:

@@ -48,6 +48,7 @@ def compare_headers(
     expected_dtype: torch.dtype,
     expected_shape: tuple[int, ...],
 ) -> Incomparable | None:
+    """Returns how the dtypes or the shapes differ, or None if they agree."""
     if actual_dtype != expected_dtype:
         return Incomparable("dtype", dtype_name(actual_dtype), dtype_name(expected_dtype))
     if actual_shape != expected_shape:
@@ -56,6 +57,7 @@ def compare_headers(
 
 
 def _readable(role: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor in a form whose bytes can be read, or raises a TypeError that says why there is none."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{role} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.is_meta:
@@ -71,7 +73,7 @@ def _readable(role: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _equal_in_storage_order(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Spares the copies when both are transposed alike."""
+    """Returns True if the two are transposed alike and hold the same bytes, which needs no copy."""
     order = sorted(range(actual.dim()), key=actual.stride, reverse=True)
     left, right = actual.permute(order), expected.permute(order)
     return is_stored_flat(left) and is_stored_flat(right) and not differing_spans(flat_words(left), flat_words(right))

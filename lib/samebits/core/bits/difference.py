@@ -14,6 +14,8 @@ from samebits.core.bits.picture import Picture
 
 @dataclass(frozen=True)
 class Sample:
+    """One differing element: its index, and its value on each side."""
+
     index: tuple[int, ...]
     actual: Element
     expected: Element
@@ -50,7 +52,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Incomparable:
-    """Two tensors that differ before any element is read."""
+    """Two tensors whose dtype, shape or quantization parameters differ, so that no element was compared."""
 
     what: str
     actual: object
@@ -67,7 +69,10 @@ Mismatch = Difference | Incomparable
 
 
 class DifferentBits(AssertionError):
-    """Its arguments are the lines of its message. A Difference among them keeps its picture for the report."""
+    """The failure of a comparison. Its arguments are the lines of its message.
+
+    A Difference among them stays an object, so that the report can draw its picture.
+    """
 
     def __str__(self) -> str:
         return "\n".join(map(str, filter(None, self.args)))

@@ -12,7 +12,7 @@ from samebits.core.bits.pieces import row_major_pieces
 
 
 def tensor_digest(*tensors: torch.Tensor) -> str:
-    """SHA-256 over each tensor's dtype and shape, as in `bfloat16[2, 3]`, and its row-major bytes."""
+    """Returns the SHA-256 of each tensor's dtype and shape, as in `bfloat16[2, 3]`, and its row-major bytes."""
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(_label(tensor.dtype, tensor.shape))
@@ -22,7 +22,7 @@ def tensor_digest(*tensors: torch.Tensor) -> str:
 
 
 def start_digest(dtype: torch.dtype, shape: Sequence[int]) -> hashlib._Hash:
-    """For a tensor whose bytes come in pieces."""
+    """Returns the unfinished digest of a tensor whose bytes will come in pieces."""
     return hashlib.sha256(_label(dtype, shape))
 
 

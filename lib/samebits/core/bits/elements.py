@@ -19,19 +19,19 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def word_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The integer type of the same width. complex128 takes two such words."""
+    """Returns the integer dtype of the same width. A *word* is an element read as that integer; complex128 has two."""
     return _WORD_OF_SIZE[min(dtype.itemsize, 8)]
 
 
 def as_words(tensor: torch.Tensor) -> torch.Tensor:
-    """An integer view with the same shape and strides; complex128 gains a last axis of 2."""
+    """Returns an integer view with the same shape and strides. complex128 gains a last axis of 2."""
     if tensor.dtype is torch.complex128:
         tensor = torch.view_as_real(tensor)
     return tensor.view(word_dtype(tensor.dtype))
 
 
 def is_whole_int32s(tensor: torch.Tensor) -> bool:
-    """Whether a contiguous tensor starts and ends on 4-byte boundaries, in memory and in its storage."""
+    """Returns whether a contiguous tensor starts and ends on 4-byte boundaries, in memory and in its storage."""
     return not (tensor.nbytes % 4 or tensor.data_ptr() % 4 or tensor.storage_offset() * tensor.element_size() % 4)
 
 
@@ -41,12 +41,14 @@ def is_sign_magnitude(dtype: torch.dtype) -> bool:
 
 @dataclass(frozen=True)
 class Element:
+    """One element of a tensor, as its bits."""
+
     dtype: torch.dtype
     bits: int
 
     @cached_property
     def value(self) -> float | int | complex | None:
-        """None for the types that torch stores but gives no single value, such as packed FP4."""
+        """Returns the number that the bits stand for, or None if torch gives them no single value (packed FP4)."""
         raw = self.bits.to_bytes(self.dtype.itemsize, "little")
         if self.dtype in _SIGNED_INTEGERS or self.dtype in _UNSIGNED_INTEGERS:
             return int.from_bytes(raw, "little", signed=self.dtype in _SIGNED_INTEGERS)
@@ -55,11 +57,12 @@ class Element:
         return torch.frombuffer(bytearray(raw), dtype=self.dtype).item()
 
     def ulps_from(self, other: Element) -> int | None:
-        """How many representable values apart the two are; None where that has no meaning."""
+        """Returns how many representable values apart the two are, or None where that has no meaning."""
         here, there = self._rank(), other._rank()
         return None if here is None or there is None else abs(here - there)
 
     def _rank(self) -> int | None:
+        """Returns an integer that grows by 1 from each representable value to the next."""
         value = self.value
         if not isinstance(value, float):
             return value if isinstance(value, int) else None

@@ -11,7 +11,7 @@ import torch
 
 from samebits.core.bits.elements import as_words, is_sign_magnitude
 
-_ENOUGH_FOR_A_STEP = 8  # fewer elements share a step by chance
+_ENOUGH_FOR_A_STEP = 8  # fewer elements than this may be evenly spaced by chance
 
 
 class AxisPattern:
@@ -25,7 +25,7 @@ class AxisPattern:
         self._low, self._high, self._step = self._size, -1, 0
 
     def add(self, positions: np.ndarray) -> None:
-        """Take in ascending row-major positions."""
+        """Takes in the row-major positions of more differing elements, in ascending order."""
         if self._step == 1 and self._outermost:
             positions = positions[-1:]
         elif self._size == 1 or (self._step, self._low, self._high) == (1, 0, self._size - 1):
@@ -41,6 +41,7 @@ class AxisPattern:
         self._low, self._high = min(self._low, low), max(self._high, high)
 
     def describe(self, count: int) -> str | None:
+        """Returns words such as "only the last row", or None if the `count` elements show no pattern."""
         low, high, step, noun, last = self._low, self._high, self._step, self._noun, self._size - 1
         if self._size == 1:
             return None
@@ -66,25 +67,27 @@ def _ordinal(number: int) -> str:
 
 
 class ValuePattern:
-    """The most specific statement that holds for every differing pair."""
+    """Finds the most specific statement, such as "only signs", that holds for every differing pair."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._standing = _float_traits(dtype) if is_sign_magnitude(dtype) else {}
+        self._still_true = _float_traits(dtype) if is_sign_magnitude(dtype) else {}
 
     @property
     def settled(self) -> bool:
-        return not self._standing
+        """Returns True once every statement has been ruled out, so that more pairs change nothing."""
+        return not self._still_true
 
     def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
-        """Take in the differing pairs, as integer words."""
-        self._standing = {text: holds for text, holds in self._standing.items() if holds(actual, expected).all()}
+        """Takes in more differing pairs, as integer words."""
+        self._still_true = {text: holds for text, holds in self._still_true.items() if holds(actual, expected).all()}
 
     def describe(self) -> str | None:
-        return next(iter(self._standing), None)
+        return next(iter(self._still_true), None)
 
 
 @cache
 def _float_traits(dtype: torch.dtype) -> dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]]:
+    """Returns each statement with its test of actual and expected words, the most specific first."""
     magnitude, unsigned_zero = (1 << (8 * dtype.itemsize - 1)) - 1, str(dtype).endswith("fnuz")
     # Past the largest finite magnitude comes infinity, in the types that have one, and then the NaNs.
     last_number = int(as_words(torch.tensor(torch.finfo(dtype).max, dtype=torch.float64).to(dtype)))

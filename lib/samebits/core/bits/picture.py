@@ -24,13 +24,15 @@ class Picture:
 
 
 class Sketch:
+    """Counts the differing elements in each cell of a Picture, as they are found."""
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._sides = (math.prod(shape[:-1]), shape[-1] if shape else 1)
         self._spans = [-(-side // most) for side, most in zip(self._sides, _MOST_CELLS, strict=True)]
         self._counts = np.zeros([-(-side // span) for side, span in zip(self._sides, self._spans, strict=True)], int)
 
     def add(self, places: np.ndarray) -> None:
-        """Row-major numbers of differing elements."""
+        """Takes in the row-major positions of more differing elements."""
         rows, columns = np.divmod(places, self._sides[1])
         cells = rows // self._spans[0] * self._counts.shape[1] + columns // self._spans[1]
         self._counts += np.bincount(cells, minlength=self._counts.size).reshape(self._counts.shape)

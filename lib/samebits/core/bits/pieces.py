@@ -12,7 +12,7 @@ PIECE_BYTES = 1 << 23
 
 
 def row_major_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Flat, contiguous words. The cuts depend on shape and dtype alone."""
+    """Yields the tensor as flat, contiguous words. Tensors of one shape and dtype are cut at the same places."""
     if tensor.nbytes <= PIECE_BYTES:
         if tensor.numel():
             yield flat_words(tensor)
@@ -25,7 +25,7 @@ def row_major_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def flat_words(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's words in row-major order; a view if it is stored that way."""
+    """Returns the tensor's words in row-major order, as a view if it is stored that way."""
     words = as_words(tensor.resolve_conj().resolve_neg()).contiguous()
     # view(-1) would keep the odd stride that a one-element tensor may have.
     return words.as_strided((words.numel(),), (1,))

@@ -20,7 +20,7 @@ _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 def differing_spans(left: torch.Tensor, right: torch.Tensor) -> list[tuple[int, int]]:
-    """Ascending byte ranges outside which two contiguous tensors on one device are equal."""
+    """Returns ascending byte ranges outside which two contiguous tensors on one device are equal."""
     if left.is_cuda:
         from samebits.core.bits.scan_kernel import BLOCK_BYTES, differing_blocks
 
@@ -59,5 +59,8 @@ def _differing_host_blocks(left: torch.Tensor, right: torch.Tensor) -> np.ndarra
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """Kept, because starting threads takes as long as a scan; one for each process, because a fork loses them."""
+    """Returns this process's threads for scanning.
+
+    They are kept, because starting them takes as long as a scan. Each process has its own, because a fork loses them.
+    """
     return ThreadPoolExecutor(os.cpu_count(), "samebits-scan")

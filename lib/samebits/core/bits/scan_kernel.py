@@ -24,16 +24,16 @@ def _flag_blocks(left: tl.tensor, right: tl.tensor, flags: tl.tensor, words: tl.
 
 
 def differing_blocks(left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
-    """The numbers of the blocks in which two flat, non-empty integer tensors differ."""
+    """Returns the numbers of the blocks in which two flat, non-empty integer tensors differ."""
     if left.element_size() < 4 and is_whole_int32s(left) and is_whole_int32s(right):
         left, right = left.view(torch.int32), right.view(torch.int32)
     blocks = -(-left.nbytes // BLOCK_BYTES)
-    # The card writes the few raised flags straight to the host, which spares a copy.
+    # The GPU writes the few flags that it sets straight into pinned host memory, which saves a copy.
     flags = torch.empty(blocks, dtype=torch.int8, device="cpu", pin_memory=left.is_cuda)
-    raised = flags.numpy().view(bool)
-    raised.fill(False)
+    differs_by_block = flags.numpy().view(bool)
+    differs_by_block.fill(False)
     with torch.cuda.device_of(left):
         _flag_blocks[(blocks,)](left, right, flags, left.numel(), BLOCK_BYTES // left.element_size(), num_warps=8)
         if left.is_cuda:
             torch.accelerator.current_stream().synchronize()
-    return np.flatnonzero(raised)
+    return np.flatnonzero(differs_by_block)

@@ -18,22 +18,24 @@ _WORDS_AT_ONCE = 1 << 20
 class Tally:
     def __init__(self, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
         self._dtype, self._shape = dtype, shape
-        self._lanes = max(1, dtype.itemsize // 8)
+        self._words_each = max(1, dtype.itemsize // 8)
         self._count = 0
         self._samples: list[Sample] = []
         self._axes: list[AxisPattern] = []
 
     def add(self, start: int, actual: torch.Tensor, expected: torch.Tensor) -> None:
-        """Take in the next flat, contiguous words of both tensors; `start` is the first one's number."""
+        """Takes in the next flat, contiguous words of both tensors. `start` is the position of the first."""
         size = actual.element_size()
         for low, high in differing_spans(actual, expected):
             for at in range(low // size, high // size, _WORDS_AT_ONCE):
                 part = slice(at, min(at + _WORDS_AT_ONCE, high // size))
-                self._examine((start + at) // self._lanes, actual[part].cpu().numpy(), expected[part].cpu().numpy())
+                self._examine(
+                    (start + at) // self._words_each, actual[part].cpu().numpy(), expected[part].cpu().numpy()
+                )
 
     def _examine(self, start: int, actual: np.ndarray, expected: np.ndarray) -> None:
         unequal = actual != expected
-        found = np.flatnonzero(unequal if self._lanes == 1 else unequal.reshape(-1, self._lanes).any(axis=1))
+        found = np.flatnonzero(unequal if self._words_each == 1 else unequal.reshape(-1, self._words_each).any(axis=1))
         if not len(found):
             return
         if not self._count:
@@ -52,7 +54,7 @@ class Tally:
             axis.add(found)
 
     def _element(self, words: np.ndarray, at: int) -> Element:
-        raw = words[at * self._lanes : (at + 1) * self._lanes].tobytes()
+        raw = words[at * self._words_each : (at + 1) * self._words_each].tobytes()
         return Element(self._dtype, int.from_bytes(raw, "little"))
 
     def difference(self) -> Difference | None:

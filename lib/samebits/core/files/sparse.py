@@ -1,4 +1,4 @@
-"""Writes safetensors files whose tensors are holes, so that a table of any size costs only the rows put into it."""
+"""Writes safetensors files whose tensors are filled in later. Bytes that are never written take no disk space."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _NAME_OF = {dtype: name for name, dtype in DTYPES.items()}
 def write_sparse_file(
     path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
 ) -> dict[str, StoredTensor]:
-    """Meta tensors become holes. As in the library's own files, wider types come first, so that all are aligned."""
+    """Writes a new file, and returns where each tensor lies. A meta tensor is left as a hole for `write_into`.
+
+    Wider dtypes come first, as in the safetensors library's own files, so that every tensor is aligned.
+    """
     entries, end = {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
         entries[name] = {
@@ -39,6 +42,7 @@ def write_sparse_file(
 
 
 def write_into(stored: StoredTensor, first_element: int, values: torch.Tensor) -> None:
+    """Writes `values` into a stored tensor, from its row-major element `first_element` on."""
     with naming(stored.path), stored.path.open("r+b") as file:
         file.seek(stored.offset + first_element * stored.dtype.itemsize)
         file.write(values.reshape(-1).view(torch.uint8).numpy().data)

@@ -77,7 +77,7 @@ class GraphAudit:
 
     @property
     def result(self) -> Result:
-        """`incomplete` until every chosen round has been reached."""
+        """Returns the outcomes so far. The verdict is `incomplete` until every chosen round has been reached."""
         unreached = sorted(self._rounds - self._outcomes.keys())
         gap = f"{len(unreached)} chosen round(s) were not reached, from round {min(unreached, default=0)} on"
         scope = f"{len(self._rounds)} round(s) of {self._method}"

@@ -16,7 +16,10 @@ _STALL_CYCLES = 40_000_000  # about 20 ms: far longer than the host needs to run
 
 
 class CapturedStep(Generic[Output]):
-    """`step` reads fixed buffers. Functions wrapped in breakable_cuda_graphs.no_graph run eagerly in every replay."""
+    """Captures `step`, which reads fixed buffers, in a CUDA graph.
+
+    Functions wrapped in breakable_cuda_graphs.no_graph stay outside it, and run eagerly in every graph replay.
+    """
 
     _graph: Any
 
@@ -40,13 +43,13 @@ class CapturedStep(Generic[Output]):
         self.breaks += 1
 
     def replay(self) -> Output:
-        """The output lies in the graph's own memory, which the next replay overwrites."""
+        """Replays the graph. The output lies in the graph's own memory, which the next graph replay overwrites."""
         self._graph.replay()
         return self._output
 
 
 def stall() -> None:
-    """Keep the current stream busy, so that the host runs ahead of it."""
+    """Keeps the current stream busy, so that the host runs ahead of it."""
     torch.cuda._sleep(_STALL_CYCLES)
 
 

@@ -11,7 +11,10 @@ from samebits.core.bits.digest import tensor_digest
 
 
 def disagreement(reply: dict[str, torch.Tensor], problem: bool, group: dist.ProcessGroup) -> str | None:
-    """Every rank must call this in every audited round, whatever it found. Only digests travel."""
+    """Returns how the ranks' replies differ or which other rank failed, or None if all is well.
+
+    It is a collective, so every rank must call it in every audited round, whatever it found. Only digests travel.
+    """
     summaries = _gather([hashlib.sha256(repr(list(reply)).encode()).digest(), bytes([problem]) * 32], group)
     for rank, (names, _) in enumerate(summaries):
         if names != summaries[0][0]:

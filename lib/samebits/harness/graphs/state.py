@@ -9,7 +9,7 @@ import torch
 
 
 class SavedState:
-    """The contents of some tensors, some attributes of the worker, and torch's own random generators."""
+    """A copy of some tensors, some attributes of the worker, and torch's own random generators."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], worker: object, attributes: Sequence[str]) -> None:
         self._live, self._worker = dict(tensors), worker
@@ -19,7 +19,7 @@ class SavedState:
             name: copy.copy(value) for name, value in self._bound.items() if isinstance(value, list | dict | set)
         }
         self._host_generator = torch.get_rng_state()
-        self._card_generator = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        self._gpu_generator = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
 
     def restore(self) -> None:
         with torch.inference_mode():  # the worker's tensors may have been made in that mode
@@ -33,5 +33,5 @@ class SavedState:
                 value.clear()
                 (value.extend if isinstance(value, list) else value.update)(self._contents[name])
         torch.set_rng_state(self._host_generator)
-        if self._card_generator is not None:
-            torch.cuda.set_rng_state(self._card_generator)
+        if self._gpu_generator is not None:
+            torch.cuda.set_rng_state(self._gpu_generator)

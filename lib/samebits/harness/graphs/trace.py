@@ -16,19 +16,22 @@ from samebits.core.bits.trees import tensors_by_path
 
 class _Active(threading.local):
     def __init__(self) -> None:
-        self.trace: Trace | None = None
+        self.trace: AuditTrace | None = None
 
 
 _active = _Active()
 
 
-def current_trace() -> Trace | None:
-    """None, except inside an audit's rerun. A model writes `if trace := current_trace(): trace.router(...)`."""
+def current_trace() -> AuditTrace | None:
+    """Returns the trace of an audit's eager rerun, or None at any other time.
+
+    A model writes `if trace := current_trace(): trace.router(...)`.
+    """
     return _active.trace
 
 
-class Trace:
-    """Entries are numbered as they come, so `samebits diff` lists the first that differs first."""
+class AuditTrace:
+    """Collects tensors for a dump. They are numbered as they come, so `samebits diff` lists the earliest first."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
@@ -36,11 +39,11 @@ class Trace:
         self._entries = 0
 
     def activation(self, name: str, value: Any) -> None:
-        """A tensor, or any nesting of tuples, lists and dicts with tensors in it."""
+        """Records a tensor, or all those in any nesting of tuples, lists and dicts."""
         self._record("activation", name, tensors_by_path("", value))
 
     def ring(self, name: str, slots: torch.Tensor, origins: torch.Tensor, **buffers: torch.Tensor) -> None:
-        """The live window of ring buffers, whose first axis is the slot.
+        """Records the live window of ring buffers, whose first axis is the slot.
 
         `slots` are those that the step reads, oldest first. `origins` holds, for every slot, one or more numbers that
         say where its row came from; a negative one means that nobody knows.
@@ -54,7 +57,7 @@ class Trace:
         self._record("ring", name, {f".{part}": tensor for part, tensor in {"slots": slots, **live}.items()})
 
     def router(self, name: str, scores: torch.Tensor, chosen: torch.Tensor) -> None:
-        """scores [..., experts], and the experts [..., k] that the step went on with.
+        """Records scores [..., experts], the experts [..., k] that the step chose, and the margin of that choice.
 
         The margin is the worst chosen score less the best other one: near 0, one rounding could change the choice.
         """
@@ -69,9 +72,9 @@ class Trace:
 
 
 @contextmanager
-def tracing(module: nn.Module | None) -> Iterator[Trace]:
-    """The output of each of the module's parts is recorded too, by hooks that last no longer than this."""
-    trace = Trace()
+def tracing(module: nn.Module | None) -> Iterator[AuditTrace]:
+    """Makes a trace current while the block runs, and records in it the output of each of the module's parts."""
+    trace = AuditTrace()
 
     def record_output(name: str, part: nn.Module, inputs: object, output: object) -> None:
         if _active.trace is trace:  # other threads may be using the module

@@ -1,4 +1,4 @@
-"""Is this the model that a bundle was packed from?"""
+"""Checks that a model is the *backbone* of a bundle: the model that the bundle was packed from."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ class WrongModel(InputError):
 
 
 def require_same_files(manifest: Manifest, model: ModelFiles, progress: Progress = lambda done, total: None) -> None:
+    """Raises WrongModel unless the model's files hold exactly the backbone's tensors."""
     listed = manifest.backbone.tensors
     if odd := sorted(listed.keys() ^ model.tensors.keys()):
         raise WrongModel(manifest, f"has other tensors: only one of them has {some_of(odd)}")
@@ -31,7 +32,10 @@ def require_same_files(manifest: Manifest, model: ModelFiles, progress: Progress
 
 
 def require_same_module(manifest: Manifest, model: nn.Module) -> None:
-    """A tied tensor is stored under one of its names, and a file may hold tensors that the module does not load."""
+    """Raises WrongModel unless the loaded model holds the backbone's tensors.
+
+    A tied tensor is stored under only one of its names, and a file may hold tensors that the module does not load.
+    """
     listed, state = manifest.backbone.tensors, model.state_dict()
     if any(tensor.is_meta for tensor in state.values()):
         raise InputError("the model is on the meta device: load it first, or pass its folder")
@@ -49,7 +53,7 @@ def require_same_module(manifest: Manifest, model: nn.Module) -> None:
 
 
 def _holds(tensor: torch.Tensor, digest: str) -> bool:
-    """Also if loading widened it without loss."""
+    """Returns whether the tensor has this digest, or had it before loading widened it without loss."""
     if tensor_digest(tensor) == digest:
         return True
     narrowed = (tensor.to(dtype) for dtype in WEIGHT_DTYPES if tensor.is_floating_point() and dtype != tensor.dtype)

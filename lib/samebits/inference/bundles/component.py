@@ -33,18 +33,22 @@ class Component:
     revision: str
     full_run: bool
     loops: int | None
-    scalings: dict[tuple[str, int | None], torch.Tensor]  # by group and loop; no loop is the shared one
+    scalings: dict[tuple[str, int | None], torch.Tensor]  # by group and loop; loop None is the shared weight
 
     @property
     def selected(self) -> set[str]:
+        """Returns the groups that have a scaling for each loop."""
         return {group for group, loop in self.scalings if loop is not None}
 
     def scaling(self, group: str, loop: int | None, dtype: torch.dtype) -> torch.Tensor:
-        """As packing and dispatch both use it: rounded once, to the weight's dtype."""
+        """Returns a scaling as packing and dispatch both use it: rounded once, to the weight's dtype."""
         return self.scalings[group, loop].to(dtype, copy=True)
 
     def require_cover(self, widths: Mapping[str, int], loops: int, dtype: torch.dtype) -> None:
-        """Every group of the model, and no other, has a usable scaling; a selected one has one for every loop."""
+        """Refuses the component unless it has a usable scaling for exactly the groups in `widths`.
+
+        A selected group needs one for every loop.
+        """
         extra = sorted({group for group, _ in self.scalings} - widths.keys())
         missing = [group for group in widths if (group, None) not in self.scalings]
         problems = [f"no scaling for {some_of(missing)}"] * bool(missing)
@@ -68,7 +72,7 @@ class Component:
 @with_config(str_strip_whitespace=True)
 @dataclass(frozen=True)
 class _Metadata:
-    """safetensors stores metadata as text, and users write it by hand."""
+    """A component's metadata. It is lenient, because safetensors stores only text and users write it by hand."""
 
     schema: Annotated[str, matching(f"(?i){SCHEMA}", SCHEMA)]
     completed: _Flag
@@ -101,7 +105,7 @@ def write_component(
     full_run: bool,
     revision: str | None = None,
 ) -> None:
-    """Store a calibration of `model`, a folder or a Hugging Face name. An existing file is never overwritten."""
+    """Stores a calibration of `model`, a folder or a Hugging Face name. An existing file is never overwritten."""
     files = open_model(model, revision)
     tensors = dict(scalings)
     metadata = {

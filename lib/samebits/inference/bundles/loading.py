@@ -24,7 +24,7 @@ DIAGNOSTIC = "the bundle is diagnostic, because its calibration was only a parti
 class Bundle:
     weights: dict[str, GroupWeights]
     manifest: Manifest
-    sha256: str  # of the manifest, and so of everything
+    sha256: str  # of the manifest, which holds every file's digest
 
     @property
     def loops(self) -> int:
@@ -43,9 +43,10 @@ def load_bundle(
     sha256: str | None = None,
     allow_diagnostic: bool = False,
 ) -> Bundle:
-    """Verify a bundle, and that it was packed from `model`: the loaded model, its folder or its Hugging Face name.
+    """Returns a bundle's weights, after verifying its files and that it was packed from `model`.
 
-    `component` and `sha256` pin the calibration's file and the manifest's digest.
+    `model` is the loaded model, its folder or its Hugging Face name. `component` and `sha256` pin the calibration's
+    file and the manifest's digest.
     """
     reader = BundleReader(find_folder(folder), sha256)
     manifest, calibration = reader.manifest, reader.component()

@@ -1,4 +1,4 @@
-"""What a bundle's manifest holds, and the rules that it must keep by itself."""
+"""What a bundle's manifest holds, and the checks that need no other file."""
 
 from __future__ import annotations
 
@@ -27,14 +27,18 @@ Loops = Annotated[Length, Field(le=MAX_LOOPS)]
 
 @dataclass(frozen=True, kw_only=True)
 class Backbone:
+    """The model that a bundle was packed from, with the digest of each of its tensors."""
+
     name: str
     revision: str | None
-    sha256: Digest  # the listing digest of `tensors`
+    sha256: Digest  # of `tensors`, listed as sha256sum would
     tensors: dict[str, Digest]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Projection:
+    """One packed matrix: a layer's shared weight if `loop` is None, and otherwise its variant for that loop."""
+
     name: Label
     loop: Count | None
     shape: Annotated[tuple[Length, ...], Field(min_length=2, max_length=2)]
@@ -64,14 +68,17 @@ class Manifest:
         return getattr(torch, self.dtype)
 
     def binding(self) -> str:
-        """Covers all but the list of files. Each file repeats it, so no edit of the manifest goes unseen."""
+        """Returns a digest of the manifest without its list of files.
+
+        Each file repeats it in its metadata, so no edit of the manifest goes unseen.
+        """
         return hashlib.sha256(serialize(replace(self, files=()))).hexdigest()
 
     def groups(self) -> dict[str, tuple[str, ...]]:
         return projection_groups(projection.name for projection in self.projections)
 
     def layout(self, projection: Projection) -> dict[str, torch.Tensor]:
-        """A projection's two tensors, on the meta device."""
+        """Returns a projection's codes and scales by name, on the meta device."""
         rows, columns = projection.shape
         return {
             f"{projection.key}.codes": torch.empty(rows, -(-columns // 2), dtype=torch.uint8, device="meta"),
@@ -85,6 +92,7 @@ class Manifest:
 
 
 def require_consistent(manifest: Manifest) -> None:
+    """Raises DamagedData if the manifest contradicts itself."""
     if manifest.diagnostic != (manifest.status == "partial"):
         raise DamagedData(f"the status {manifest.status!r} contradicts diagnostic={str(manifest.diagnostic).lower()}")
     if listing_digest(manifest.backbone.tensors) != manifest.backbone.sha256:

@@ -1,4 +1,4 @@
-"""Packs a model's files into a bundle, a band of one tensor at a time."""
+"""Packs a model's files into a bundle, a few rows of one tensor at a time."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from samebits.inference.packed.weight import WEIGHT_DTYPES, PackedWeight, pack
 from samebits.inference.refusals import restated
 
 _FILE_BYTES = 16 << 20  # small enough that every core has files to hash
-_BAND_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 22}
+_BAND_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 22}  # a band is the run of rows that is packed at once
 _HASHING_SHARE = 0.2  # of the progress bar
 _DTYPES = {dtype_name(dtype): dtype for dtype in WEIGHT_DTYPES}
 
@@ -50,7 +50,7 @@ def write_bundle(
     device: str = "cpu",
     progress: Progress = lambda done, total: None,
 ) -> Written:
-    """Pack every projection of `model`, a folder or a Hugging Face name, into the new folder `out`."""
+    """Packs every projection of `model`, a folder or a Hugging Face name, into the new folder `out`."""
     folder = Path(out)
     require_free(folder)
     if type(group_size) is not int or not 0 < group_size <= 1 << 24:
@@ -82,13 +82,13 @@ def write_bundle(
 
 
 def pack_scaled(dense: torch.Tensor, scaling: torch.Tensor | None, dtype: torch.dtype, group_size: int) -> PackedWeight:
-    """The weight is divided by the scaling in float32, and rounded to `dtype` before it is packed."""
+    """Packs a weight with the inverse of its input scaling: divided in float32, rounded to `dtype`, then packed."""
     dense = dense.to(dtype)
     return pack(dense if scaling is None else dense / scaling.to(dense.device), group_size)
 
 
 def _plan(source: ModelFiles, calibration: Component | None, group_size: int, dtype: str) -> Manifest:
-    """The manifest, but for its digests."""
+    """Returns the manifest without its digests, or refuses the model."""
     if "quantization_config" in source.config:
         raise InputError(f"{source.name} is already quantized: pack its source, or check it with `samebits verify`")
     weights = source.weights
@@ -127,7 +127,7 @@ def _plan(source: ModelFiles, calibration: Component | None, group_size: int, dt
 
 
 def _choose_dtype(asked: str, source: ModelFiles, stored: set[torch.dtype]) -> str:
-    """As transformers chooses: the config's dtype, and else that of the tensors."""
+    """Returns the dtype's name. For `auto` it is the config's, or else the tensors', as in transformers."""
     if asked == "auto":
         stated = source.config.get("dtype") or source.config.get("torch_dtype")
         if not stated and len(stored) > 1:
@@ -165,10 +165,10 @@ def _write_weights(
     for entry in plan.projections:
         by_file[entry.file] |= plan.layout(entry)
         variants[entry.name].append(entry)
-    holes: dict[str, StoredTensor] = {}
+    targets: dict[str, StoredTensor] = {}
     metadata = {"binding": plan.binding()}
     for file, layout in by_file.items():
-        holes |= write_sparse_file(folder / file, layout, metadata)
+        targets |= write_sparse_file(folder / file, layout, metadata)
 
     group_of, done = {name: group for group, names in plan.groups().items() for name in names}, 0
     for name, entries in variants.items():
@@ -184,8 +184,8 @@ def _write_weights(
             for entry, scaling in zip(entries, scalings, strict=True):
                 with restated(f"{entry.key}, counting from row {row}: "):
                     packed = pack_scaled(band, scaling, dtype, plan.group_size).to("cpu")
-                write_into(holes[f"{entry.key}.codes"], row * packed.codes.shape[1], packed.codes)
-                write_into(holes[f"{entry.key}.scales"], row * packed.scales.shape[1], packed.scales)
+                write_into(targets[f"{entry.key}.codes"], row * packed.codes.shape[1], packed.codes)
+                write_into(targets[f"{entry.key}.scales"], row * packed.scales.shape[1], packed.scales)
                 done += packed.nbytes
             row += len(band)
             progress(_HASHING_SHARE + (1 - _HASHING_SHARE) * done / plan.packed_bytes, 1)

@@ -18,7 +18,7 @@ from samebits.inference.refusals import restated
 
 
 class BundleReader:
-    """Opening checks the manifest. `sha256` pins it, and is checked before any of it is parsed."""
+    """Opens a bundle and checks its manifest. If `sha256` is given, it is checked before anything is parsed."""
 
     def __init__(self, folder: Path, sha256: str | None = None) -> None:
         if not (folder / MANIFEST).is_file():
@@ -36,6 +36,7 @@ class BundleReader:
             self._held_by[projection.file].append(projection)
 
     def component(self) -> Component | None:
+        """Returns the bundle's calibration, checked against the manifest, or None if it has none."""
         manifest = self.manifest
         looped = {projection.name for projection in manifest.projections if projection.loop is not None}
         if manifest.component is None:
@@ -57,6 +58,7 @@ class BundleReader:
         return component
 
     def weights(self, file: StoredFile) -> dict[Projection, PackedWeight]:
+        """Returns the weights in one file, checked against the manifest."""
         manifest, content = self.manifest, read_verified(self.folder, file)
         with restated(kind=DamagedData):
             tensors, metadata = tensors_in(Path(file.name), content)

@@ -18,9 +18,10 @@ Candidates = tuple[torch.Tensor, torch.Tensor]  # ids in the whole vocabulary, a
 def draft_distribution(
     logits: torch.Tensor, top_k: int = 32, temperature: float = 0.7, *, bias: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """logits [..., V] -> int64 ids, ascending, and counts that add up to 2^24; both [..., min(top_k, V)].
+    """Returns the top k ids of logits [..., V] in ascending order, and their counts, which add up to 2^24.
 
-    `bias` is added in float32 first. While a graph is captured, a row that would be refused gets counts of -1.
+    Both are int64 [..., min(top_k, V)]. `bias` is added in float32 first. A CUDA graph cannot raise, so while one is
+    captured, a row that would be refused gets counts of -1.
     """
     require_policy(top_k, temperature)
     ids, counts, _ = unchecked_distribution(rounded_logits(logits, bias), top_k, temperature)
@@ -32,7 +33,7 @@ def draft_distribution(
 def shard_candidates(
     logits: torch.Tensor, first_id: int, top_k: int = 32, *, bias: torch.Tensor | None = None
 ) -> Candidates:
-    """What one rank contributes, from its slice of the vocabulary, which starts at `first_id`."""
+    """Returns one rank's top k ids and logits, from its slice of the vocabulary, which starts at `first_id`."""
     require_policy(top_k, 1.0)
     rounded = rounded_logits(logits, bias)
     ids, *_ = unchecked_distribution(rounded, top_k, 1.0)
@@ -42,7 +43,7 @@ def shard_candidates(
 def merge_candidates(
     candidates: Sequence[Candidates], top_k: int = 32, temperature: float = 0.7
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The whole vocabulary's draft distribution, from every rank's candidates in any order."""
+    """Returns the whole vocabulary's draft distribution, from every rank's candidates in any order."""
     ids, order = torch.cat([ids for ids, _ in candidates], dim=-1).sort(dim=-1)
     if (ids[..., 1:] == ids[..., :-1]).any():
         raise InputError("two ranks offer the same id: their slices of the vocabulary overlap")
@@ -75,7 +76,7 @@ def rounded_logits(logits: torch.Tensor, bias: torch.Tensor | None = None) -> to
 
 
 def unchecked_distribution(rounded: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, ...]:
-    """Ids, counts and argmax. It never waits for the card: a row that should be refused gets counts of -1."""
+    """Returns ids, counts and argmax without waiting for the GPU. A bad row gets counts of -1."""
     size, select = rounded.shape[-1], reference.select
     top_k = min(top_k, size)
     if rounded.is_cuda and rounded.numel():

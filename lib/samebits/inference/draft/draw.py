@@ -1,4 +1,4 @@
-"""The keyed draw: which token a round drafts at a position depends on the seed and on nothing else."""
+"""The keyed draw: a draft token depends on the distribution, seed, round and position, and on no generator state."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 def draft_draw(
     ids: torch.Tensor, counts: torch.Tensor, seed: int, rounds: torch.Tensor | int, positions: torch.Tensor | int
 ) -> torch.Tensor:
-    """ids and counts [..., k] -> the drawn id [...]. `rounds` and `positions` broadcast to that shape.
+    """Returns the drawn id [...] for ids and counts [..., k]. `rounds` and `positions` broadcast to that shape.
 
-    While a graph is captured, a row that would be refused draws -1.
+    A CUDA graph cannot raise, so while one is captured, a row that would be refused draws -1.
     """
     if type(seed) is not int or not 0 <= seed < 1 << 64:
         raise InputError(f"the seed must be an int from 0 to 2^64 - 1, not {seed!r}")
@@ -44,7 +44,7 @@ def _for_each_row(key: torch.Tensor | int, ids: torch.Tensor) -> torch.Tensor:
 def reference_draw(
     ids: torch.Tensor, counts: torch.Tensor, seed: int, rounds: torch.Tensor, positions: torch.Tensor
 ) -> torch.Tensor:
-    """In plain torch: the CPU path, and the oracle of the Triton kernel."""
+    """Draws in plain torch. It is the CPU path, and the oracle of the Triton kernel."""
     running = counts.cumsum(dim=-1)
     if ((counts < 0) | (counts > TOTAL)).any() | (running[..., -1] != TOTAL).any():
         raise InputError("counts must not be negative, and must add up to 2^24 in every row")
@@ -53,7 +53,7 @@ def reference_draw(
 
 
 def tickets(seed: int, rounds: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """The low 24 bits of the first word of Philox4x32-10."""
+    """Returns the number below 2^24 that decides each draw: the low bits of the first word of Philox4x32-10."""
     rounds, positions = torch.broadcast_tensors(rounds.long(), positions.long())
     a, b, c, d = rounds & _WORD, _high(rounds), positions & _WORD, _high(positions) ^ DRAFT_STREAM
     for turn in range(10):

@@ -36,7 +36,7 @@ _launch = Launcher(_draw)
 def draw(
     ids: torch.Tensor, counts: torch.Tensor, seed: int, rounds: torch.Tensor, positions: torch.Tensor, stream: int
 ) -> torch.Tensor:
-    """int64 ids and counts [..., k], rounds and positions [...] -> the drawn id, or -1 where the counts are bad."""
+    """Returns the drawn id [...] for int64 ids and counts [..., k], or -1 where the counts are bad."""
     drawn, width = ids.new_empty(ids.shape[:-1]), ids.shape[-1]
     kept = max(32, 1 << (width - 1).bit_length())
     tensors = (tensor.contiguous() for tensor in (ids, counts, rounds, positions))

@@ -16,7 +16,7 @@ TAYLOR = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
 
 
 def portable_exp(x: torch.Tensor) -> torch.Tensor:
-    """For float64 x <= 0, within 2 ULP. Each step is a torch operation of its own, so none is fused."""
+    """Returns exp(x) for float64 x <= 0, within 2 ULP. Each step is its own torch operation, so none is fused."""
     x = x.clamp(min=LOWEST)
     twos = (x * LOG2_E).round()
     rest = (x - twos * LN2_HIGH) - twos * LN2_LOW

@@ -24,7 +24,7 @@ _NAN_RANK, _NO_RANK = tl.constexpr(0x7FFF), tl.constexpr(-0x8000)
 
 @triton.jit
 def _rank_of(bits: tl.tensor) -> tl.tensor:
-    """16-bit integers that order as the bfloat16 values do, with both zeros alike and NaN first."""
+    """Returns 16-bit integers that order as the bfloat16 values do. Both zeros are alike, and NaN is highest."""
     magnitude = bits & 0x7FFF
     return tl.where(magnitude > _INFINITY, _NAN_RANK, tl.where(bits < 0, -magnitude, magnitude))
 
@@ -61,7 +61,7 @@ def _block_maxima(
 
 @triton.jit
 def _best(ranks: tl.tensor, places: tl.tensor, top_k: tl.tensor, KEPT: tl.constexpr) -> tl.tensor:
-    """The places of the top_k ranks, ties to the lower place, ascending; then 65535."""
+    """Returns the places of the top_k ranks in ascending order, padded with 65535. A tie goes to the lower place."""
     keys, slot = (ranks << 16) | (65535 - places), tl.arange(0, KEPT)
     found, key, taken = tl.full((KEPT,), 65535, tl.int32), tl.max(keys), 0
     while taken < top_k:
@@ -73,7 +73,7 @@ def _best(ranks: tl.tensor, places: tl.tensor, top_k: tl.tensor, KEPT: tl.conste
 
 @triton.jit
 def _exp(x: tl.tensor) -> tl.tensor:
-    """portable_exp, step for step."""
+    """Computes portable_exp, step for step."""
     x = tl.maximum(x, tl.full((), _LOWEST, tl.float64))
     twos = rounded(x * tl.full((), _LOG2_E, tl.float64))
     rest = (x - twos * tl.full((), _LN2_HIGH, tl.float64)) - twos * tl.full((), _LN2_LOW, tl.float64)
@@ -85,7 +85,7 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rounded(x: tl.tensor) -> tl.tensor:
-    """Half to even: at 1.5 * 2^52, float64 has no room for a fraction."""
+    """Rounds half to even, by adding 1.5 * 2^52, at which float64 has no room for a fraction."""
     shift = tl.full((), 6755399441055744.0, tl.float64)
     return (x + shift) - shift
 
@@ -132,20 +132,20 @@ _launch_maxima, _launch_select = Launcher(_block_maxima), Launcher(_select)
 
 
 def select(logits: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, ...]:
-    """bfloat16 logits [R, V] -> ids and counts [R, top_k], and the argmax [R]."""
+    """Returns ids and counts [R, top_k] and the argmax [R] of bfloat16 logits [R, V]."""
     words = (logits if logits.stride(1) == 1 else logits.contiguous()).view(torch.int16)
     (rows, size), blocks = words.shape, -(-words.shape[1] // _BLOCK)
     maxima = words.new_empty((rows, blocks))
     ids, counts, argmax = (words.new_empty(shape, dtype=torch.int64) for shape in ((rows, top_k), (rows, top_k), rows))
     (temperature_bits,) = struct.unpack("q", struct.pack("d", temperature))  # Triton would pass a float as float32
     kept = max(32, 1 << (top_k - 1).bit_length())
-    card, stride = words.get_device(), words.stride(0)
+    gpu, stride = words.get_device(), words.stride(0)
     # Triton compiles in whether an address or an int divides by 16, whether an int is 1, and how wide it is.
     key = (words.data_ptr() % 16, stride % 16, stride == 1, stride >> 31, size)
     grid = (rows * -(-blocks // _BLOCKS_PER_PROGRAM), 1, 1)
-    _launch_maxima(key, card, grid, words, maxima, stride, size, _BLOCK, _BLOCKS_PER_PROGRAM)
+    _launch_maxima(key, gpu, grid, words, maxima, stride, size, _BLOCK, _BLOCKS_PER_PROGRAM)
     _launch_select(
-        (key, kept, temperature_bits.bit_length()), card, (rows, 1, 1),
+        (key, kept, temperature_bits.bit_length()), gpu, (rows, 1, 1),
         words, maxima, ids, counts, argmax, stride, size, top_k, temperature_bits,
         _BLOCK, 1024 if blocks <= 1024 else 4096, kept, num_warps=kept // 16, enable_fp_fusion=False,
     )  # fmt: skip

@@ -12,12 +12,15 @@ _BLOCK = 64
 
 
 def top_ids(logits: torch.Tensor, top_k: int) -> torch.Tensor:
-    """logits [R, V] -> the ids [R, top_k] of the largest, ties to the lower id, ascending. NaN ranks first."""
+    """Returns the ids [R, top_k] of the largest logits [R, V], ascending. Ties go to the lower id; NaN is highest."""
     return logits.float().sort(dim=1, descending=True, stable=True).indices[:, :top_k].sort(dim=1).values
 
 
 def narrowed_top_ids(logits: torch.Tensor, top_k: int) -> torch.Tensor:
-    """The same, without sorting whole rows: the top k elements lie in the top k blocks, ranked by their maxima."""
+    """Returns what top_ids does, without sorting whole rows.
+
+    The top k elements must lie in the k blocks with the largest maxima, so only those blocks are searched.
+    """
     size, block = logits.shape[1], _BLOCK if logits.shape[1] > 64 * top_k * 8 else 8
     if size <= 2 * block * top_k:
         return top_ids(logits, top_k)
@@ -31,7 +34,7 @@ def narrowed_top_ids(logits: torch.Tensor, top_k: int) -> torch.Tensor:
 
 
 def counts_of(values: torch.Tensor, temperature: float) -> torch.Tensor:
-    """The kept logits [R, k], in the order of their ids -> counts [R, k]. A row with no finite maximum gets -1."""
+    """Returns the counts of the kept logits [R, k], which are in the order of their ids. A bad row gets -1."""
     values = values.double()
     top = values.argmax(dim=1, keepdim=True)  # the first of equals, which has the lowest id
     largest = values.gather(1, top)
@@ -44,12 +47,12 @@ def counts_of(values: torch.Tensor, temperature: float) -> torch.Tensor:
 
 
 def select(logits: torch.Tensor, top_k: int, temperature: float) -> tuple[torch.Tensor, ...]:
-    """bfloat16 logits [R, V] -> ids and counts [R, top_k], and the argmax [R]."""
+    """Returns ids and counts [R, top_k] and the argmax [R] of bfloat16 logits [R, V]."""
     ids = narrowed_top_ids(logits, top_k)
     values = logits.gather(1, ids)
     return ids, counts_of(values, temperature), top_ranked(ids, values)
 
 
 def top_ranked(ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """The id with the largest value; of equals, the lowest."""
+    """Returns the id with the largest value. Of equal values, the lowest id wins."""
     return ids.gather(-1, values.argmax(dim=-1, keepdim=True)).squeeze(-1)

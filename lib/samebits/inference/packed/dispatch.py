@@ -22,6 +22,8 @@ _Groups = dict[str, dict[str, nn.Linear]]
 
 @dataclass(frozen=True)
 class Installation:
+    """What `install` did."""
+
     groups: int
     bytes_held: int
     bytes_released: int
@@ -32,7 +34,7 @@ class Installation:
 def install(
     model: nn.Module, weights: Mapping[str, GroupWeights], *, loops: int = 1, mode: str = "dequantize"
 ) -> Installation:
-    """Replace every projection with a PackedLinear. `loops` is how often the model runs its layers."""
+    """Replaces every projection with a PackedLinear. `loops` is how often the model runs its layers."""
     groups = linear_groups(model)
     _require_fit(groups, weights, loops)
     _require_replaceable(model, groups)
@@ -59,9 +61,10 @@ def packed_layer(
 
 
 def dense_twin(model: nn.Module, weights: Mapping[str, GroupWeights], *, loop: int | None = None) -> nn.Module:
-    """A copy of a dense model with the dequantized weights and input scalings; with variants, those of one `loop`.
+    """Returns a copy of a dense model that holds the dequantized weights and applies the input scalings.
 
-    It shares no code with dispatch but the plain reference, so that it can serve as the oracle.
+    If weights differ by loop, it has those of `loop`. It uses none of the packed layer's kernels, so that it can serve
+    as that layer's oracle.
     """
     groups = linear_groups(model)
     loops = max((len(entry.loops) for entry in weights.values() if isinstance(entry, GroupWeights)), default=0)
@@ -97,7 +100,7 @@ def _require_fit(groups: _Groups, weights: Mapping[str, GroupWeights], loops: in
 
 
 def require_fit(dense: Mapping[str, list[torch.Tensor]], weights: Mapping[str, GroupWeights], loops: int) -> None:
-    """Refuse `weights` unless they can stand for these dense ones, which are listed by group."""
+    """Refuses `weights` unless they can stand for these dense ones, which are listed by group."""
     if missing := [group for group in dense if group not in weights]:
         raise InputError(f"no packed weight for {some_of(missing)}")
     if extra := [group for group in weights if group not in dense]:
@@ -123,6 +126,7 @@ def require_fit(dense: Mapping[str, list[torch.Tensor]], weights: Mapping[str, G
 
 
 def _require_replaceable(model: nn.Module, groups: _Groups) -> None:
+    """Refuses a layer whose replacement would lose something: gradients, hooks or a tie to another tensor."""
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     owners = Counter(_storage_key(tensor) for _, tensor in tensors)
     for name, linear in (item for members in groups.values() for item in members.items()):
@@ -152,5 +156,5 @@ def _overlap(left: torch.Tensor, right: torch.Tensor) -> bool:
 
 
 def _storage_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """Views of one buffer count once."""
+    """Returns the bytes that the tensors hold. A tensor that is listed twice counts once."""
     return sum({(tensor.device, tensor.data_ptr()): tensor.nbytes for tensor in tensors}.values())

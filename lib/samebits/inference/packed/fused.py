@@ -16,7 +16,7 @@ _MOST_OUTPUTS = 16 * 65535  # the limit of a grid's second dimension
 
 def require_fusable(weight: PackedWeight) -> None:
     if not weight.codes.is_cuda or torch.cuda.get_device_capability(weight.device)[0] < 8:
-        raise InputError("the fused mode needs its weights on an NVIDIA card, Ampere or newer")
+        raise InputError("the fused mode needs its weights on an NVIDIA GPU, Ampere or newer")
     if weight.dtype is torch.float32 or weight.zeros is not None or not 0 < weight.shape[0] <= _MOST_OUTPUTS:
         raise InputError(f"the fused mode takes 16-bit weights of 1 to {_MOST_OUTPUTS:,} rows, without zero points")
     if weight.group_size % _QUARTER and weight.group_size < weight.shape[1]:
@@ -24,14 +24,18 @@ def require_fusable(weight: PackedWeight) -> None:
 
 
 def split_for(outputs: int) -> int:
-    """How many warps share a row. It fixes the order of summation, so it depends on the weight's shape alone."""
+    """Returns how many warps share one output's sum.
+
+    That fixes the order of summation, so it depends on the weight's shape alone and never on the batch.
+    """
     return 16 if outputs <= 2048 else 8 if outputs <= 4096 else 4
 
 
 def reordered(weight: PackedWeight) -> tuple[torch.Tensor, torch.Tensor]:
-    """Words [N / 8, blocks, 8, 16] and scales [N / 8, blocks, 8], padded with zeros.
+    """Returns the kernel's int32 words [N / 8, blocks, 8, 16] and scales [N / 8, blocks, 8], padded with zeros.
 
-    Half j of a block's words holds columns j, 32 + j, 64 + j and 96 + j. A scale is int16, or four in an int64.
+    A block is 128 columns of one row, in 16 words. Its j-th 16 bits hold columns j, 32 + j, 64 + j and 96 + j. A block
+    has one scale as int16 or, with smaller groups, four in an int64.
     """
     outputs, columns = weight.shape
     blocks = -(-columns // _BLOCK)
@@ -53,6 +57,8 @@ def reordered(weight: PackedWeight) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class FusedWeight(nn.Module):
+    """Holds a weight in the kernel's order, and multiplies by it without making the dense matrix."""
+
     words: torch.Tensor
     scales: torch.Tensor
 
@@ -67,7 +73,7 @@ class FusedWeight(nn.Module):
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         words = self.words
         if x.dtype != self.dtype or x.shape[-1:] != (self.columns,) or x.device != words.device or not x.is_cuda:
-            wanted = f"{self.dtype} [..., {self.columns}] on its own card"
+            wanted = f"{self.dtype} [..., {self.columns}] on its own GPU"
             raise InputError(f"this fused layer takes {wanted}, not {x.dtype} {list(x.shape)} on {x.device}")
         run = _multiply_op if torch.compiler.is_compiling() else multiply
         if x.ndim == 2:
@@ -80,6 +86,7 @@ class FusedWeight(nn.Module):
 def multiply(
     x: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, outputs: int, split: int
 ) -> torch.Tensor:
+    """Returns x [M, K] times the reordered weight. It first pads and aligns x, if the kernel needs that."""
     from samebits.inference.packed import fused_kernel
 
     rows, columns = x.shape

@@ -1,8 +1,8 @@
 """Dequantizing and multiplying in one Triton kernel, whose order of summation never depends on the batch.
 
 Each warp takes every SPLIT-th block of 128 columns, and their sums meet in a fixed tree. Operands are loaded as flat
-runs of words, 16 bytes a lane. `_as_operand` names their elements so that each already lies in the lane where the
-tensor cores want it, and the loop never touches shared memory.
+runs of words, 16 bytes for each lane of the warp. `_as_operand` reshapes them so that each element already lies in the
+lane where the tensor cores want it, and so the loop never touches shared memory.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ import triton.language as tl
 
 from samebits.inference.launcher import Launcher
 
-# A nibble put into the mantissa of 128 (or 1024) reads as that much more, and subtracting 8 more than that is exact.
+# A nibble n put into the mantissa of bfloat16 128 reads as 128 + n, and subtracting 136 leaves exactly n - 8.
+# In float16 the numbers are 1024 and 1032.
 _DEQUANTIZE = """{{.reg .b32 v, s, one, minus, zero;
 mov.b32 one, {one}; mov.b32 minus, {minus}; mov.b32 zero, 0x80008000; prmt.b32 s, $2, 0, $3;
 lop3.b32 v, $1, 0x000f000f, {base}, 0xea; fma.rn.{kind}x2 v, v, one, minus; fma.rn.{kind}x2 $0, v, s, zero;}}"""
@@ -23,7 +24,10 @@ _IN_FLOAT16 = tl.constexpr(_DEQUANTIZE.format(kind="f16", one=0x3C003C00, base=0
 
 @triton.jit
 def _dequantized(words: tl.tensor, scales: tl.tensor, HALF: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """The low nibble of both halves of each word, times that half of its word of `scales`: a pair in one word."""
+    """Returns two 16-bit weights in each word: the low nibble of each half of `words`, less 8, times a scale.
+
+    The scale is the low half of that word of `scales`, or with HALF the high one.
+    """
     selector = tl.full(words.shape, 0x3232 if HALF else 0x1010, tl.int32)
     code: tl.constexpr = _IN_BFLOAT16 if tl.bfloat16 == DTYPE else _IN_FLOAT16
     return tl.inline_asm_elementwise(code, "=r,r,r,r", [words, scales, selector], tl.int32, True, 1)
@@ -37,7 +41,7 @@ def _halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _as_operand(pairs: tl.tensor, ROWS: tl.constexpr, SPLIT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """[ROWS / 8, SPLIT, 8, 16] pairs -> [SPLIT, ROWS, 32]. The columns are permuted, alike for both operands."""
+    """Reshapes [ROWS / 8, SPLIT, 8, 16] pairs to [SPLIT, ROWS, 32]. Both operands get the same order of columns."""
     by_lane = _halves(pairs, DTYPE).reshape(ROWS // 8, SPLIT, 8, 4, 2, 4)
     return by_lane.permute(1, 0, 2, 4, 3, 5).reshape(SPLIT, ROWS, 32)
 
@@ -62,7 +66,7 @@ def _multiply(
     rows: tl.tensor, outputs: tl.tensor, width: tl.tensor, blocks: tl.tensor,
     SPLIT: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, AHEAD: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`width` counts the pairs in a row of x."""
+    """Stores one tile of y = x @ weight.T + bias. `width` counts the pairs of elements in a row of x."""
     DTYPE: tl.constexpr = y.dtype.element_ty
     first_row, tile = tl.program_id(0).to(tl.int64) * ROWS, tl.program_id(1) * (OUTPUTS // 8)
     word = tl.arange(0, OUTPUTS * SPLIT * 16)
@@ -111,7 +115,7 @@ _launch = Launcher(_multiply)
 
 
 def _tiling(rows: int, outputs: int, split: int) -> tuple[int, int, bool, int]:
-    """A program's outputs and rows, whether it loads x ahead, and its unrolling. None of them changes a byte."""
+    """Returns a program's outputs and rows, whether it loads x ahead, and its unrolling. None changes the result."""
     if rows > 16:
         return 64 if rows > 256 and split < 16 else 32, 32, False, 1
     tile_rows = 8 if rows <= 8 else 16
@@ -121,7 +125,7 @@ def _tiling(rows: int, outputs: int, split: int) -> tuple[int, int, bool, int]:
 def multiply(
     x: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, outputs: int, split: int
 ) -> torch.Tensor:
-    """x is contiguous [M, K] and aligned to 16 bytes, with K a multiple of 32."""
+    """Returns x times the reordered weight. x is contiguous [M, K], aligned to 16 bytes, and K is a multiple of 32."""
     (rows, columns), y = x.shape, x.new_empty((x.shape[0], outputs))
     tiling = _tiling(rows, outputs, split)
     key = (x.dtype, scales.dtype, bias is not None and bias.dtype, split, tiling)

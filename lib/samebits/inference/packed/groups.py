@@ -24,7 +24,7 @@ _GROUP_OF_MEMBER = {member: kind for kind, spellings in _SPELLINGS.items() for r
 
 @dataclass(frozen=True)
 class GroupWeights:
-    """A group's fused weight. A selected group of a looped model also has a variant for every loop.
+    """A group's fused weight. A *selected* group of a looped model also has a variant for every loop.
 
     A scaling is [K] in the weight's dtype. It multiplies the activation, and the weight was packed with its inverse.
     """
@@ -35,7 +35,7 @@ class GroupWeights:
     loop_scalings: tuple[torch.Tensor, ...] = ()  # none, or one for each variant
 
     def in_loop(self, loop: int) -> tuple[PackedWeight, torch.Tensor | None]:
-        """The weight and the scaling that a loop uses."""
+        """Returns the weight and the scaling that a loop uses."""
         if not self.loops:
             return self.shared, self.input_scaling
         return self.loops[loop], self.loop_scalings[loop] if self.loop_scalings else self.input_scaling
@@ -52,7 +52,10 @@ class GroupWeights:
 
 
 def projection_groups(module_names: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """For example `layers.0.mlp.gate_up` -> (`layers.0.mlp.gate_proj`, `layers.0.mlp.up_proj`)."""
+    """Returns the members of each group among these names, in fused order.
+
+    For example, `layers.0.mlp.gate_up` has `layers.0.mlp.gate_proj` and `layers.0.mlp.up_proj`.
+    """
     found: dict[tuple[str, str], set[str]] = {}
     for name in module_names:
         parent, dot, member = name.rpartition(".")
@@ -71,7 +74,7 @@ def projection_groups(module_names: Iterable[str]) -> dict[str, tuple[str, ...]]
 
 
 def linear_groups(model: nn.Module) -> dict[str, dict[str, nn.Linear]]:
-    """Each group's layers by name, in fused order."""
+    """Returns each group's layers by name, in fused order."""
     modules = dict(model.named_modules(remove_duplicate=False))
     groups: dict[str, dict[str, nn.Linear]] = {}
     for group, members in projection_groups(modules).items():
@@ -84,7 +87,7 @@ def linear_groups(model: nn.Module) -> dict[str, dict[str, nn.Linear]]:
 
 
 def pack_model(model: nn.Module, group_size: int = 32) -> dict[str, GroupWeights]:
-    """Pack every projection group. The model is left as it is."""
+    """Returns every projection group, packed. The model is left as it is."""
     packed = {}
     for group, members in linear_groups(model).items():
         with restated(f"{group}: "):

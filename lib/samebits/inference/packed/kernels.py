@@ -26,7 +26,10 @@ def _dequantize_words(
     words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, dense: tl.tensor, count: tl.tensor,
     WORDS_PER_GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Whole groups of whole 32-bit words: rows do not matter, and each thread stores 16 bytes at once."""
+    """Dequantizes a weight whose groups are all whole 32-bit words.
+
+    It can then ignore where rows end, and each thread stores 16 bytes at once.
+    """
     # Hiding the contiguity gives neighbouring words to neighbouring threads, as the stores need them.
     word = tl.max_contiguous(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), 1)[:, None]
     place = tl.arange(0, 8)[None, :]
@@ -54,7 +57,7 @@ def _dequantize_any(
 
 @triton.jit
 def _row_and_indices(per_row: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Programs lie on one axis, since the others hold only 65,535."""
+    """Returns this program's row and its indices in it. The grid has one axis, since the others end at 65,535."""
     programs_per_row = tl.cdiv(per_row, BLOCK)
     row = (tl.program_id(0) // programs_per_row).to(tl.int64)
     return row, tl.program_id(0) % programs_per_row * BLOCK + tl.arange(0, BLOCK)
@@ -101,7 +104,7 @@ def _find_codes(
 
 
 def pack(weight: torch.Tensor, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """weight [N, K] -> codes uint8 [N, ceil(K / 2)], scales [N, ceil(K / group_size)]."""
+    """Packs weight [N, K] into uint8 codes [N, ceil(K / 2)] and scales [N, ceil(K / group_size)]."""
     weight, (rows, columns) = weight.contiguous(), weight.shape
     group_size = min(group_size, columns)
     codes = weight.new_empty((rows, triton.cdiv(columns, 2)), dtype=torch.uint8)
@@ -117,7 +120,7 @@ def pack(weight: torch.Tensor, group_size: int) -> tuple[torch.Tensor, torch.Ten
 def dequantize(
     codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, columns: int, group_size: int
 ) -> torch.Tensor:
-    """codes uint8 [N, ceil(K / 2)], scales and zeros [N, ceil(K / group_size)] -> [N, K] in the scales' dtype."""
+    """Returns the dense [N, K] in the scales' dtype. The arguments are the fields of a PackedWeight."""
     codes, scales, rows = codes.contiguous(), scales.contiguous(), codes.shape[0]
     zeros = None if zeros is None else zeros.contiguous()
     group_size = min(group_size, columns)

@@ -41,6 +41,8 @@ class in_loop:
 
 
 class _Dequantized(nn.Module):
+    """Holds a packed weight, and makes the dense matrix anew for each multiplication."""
+
     codes: torch.Tensor
     scale_bits: torch.Tensor
     zeros: torch.Tensor | None
@@ -64,7 +66,7 @@ MODES: dict[str, Callable[[PackedWeight], nn.Module]] = {"dequantize": _Dequanti
 
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """Held as integers, so that model.half() cannot round it a second time."""
+    """Returns the tensor as integers, so that model.half() cannot round it a second time."""
     return as_words(tensor.detach().contiguous())
 
 
@@ -76,9 +78,11 @@ def require_scaling(scaling: torch.Tensor, weight: PackedWeight) -> None:
 
 
 class PackedLinear(nn.Module):
-    """`weight` is one PackedWeight, or one for each loop. So is `input_scaling`, which multiplies the activation.
+    """A linear layer with a packed weight.
 
-    The default mode dequantizes for the length of one call and runs the dense linear, so it gives that layer's very
+    `weight` is one PackedWeight, or one for each loop. So is `input_scaling`, which multiplies the activation.
+
+    The default mode dequantizes for the length of one call and runs the dense linear, so it gives exactly that layer's
     bytes. The fused mode is faster on few rows, and a row's bytes do not depend on its batch.
     """
 
@@ -113,7 +117,7 @@ class PackedLinear(nn.Module):
         return weight.multiply(x, self.bias)
 
     def operands(self, x: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """The scaled activation, and the holder of the current loop's weight."""
+        """Returns the scaled activation, and the module that holds the current loop's weight."""
         if x.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("packed layers are for inference only: call the model under torch.inference_mode()")
         loop = _current.loop if self.per_loop else 0

@@ -12,13 +12,13 @@ from samebits.inference.packed.weight import PackedWeight
 
 
 def exponent_range(dtype: torch.dtype) -> tuple[int, int]:
-    """From the smallest subnormal to the largest exponent at which a scale times any code is still finite."""
+    """Returns the exponents of the smallest subnormal, and of the largest scale that keeps every code finite."""
     limits = torch.finfo(dtype)
     return round(math.log2(limits.tiny)) - significant_bits(dtype) + 1, math.frexp(limits.max)[1] - 5
 
 
 def awkward_weight(rows: int, columns: int, group_size: int, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
-    """Rows take turns: ordinary, any magnitude, exact ties, subnormal, and mostly zero of both signs."""
+    """Returns a weight with five kinds of row in turn: ordinary, any magnitude, ties, subnormal and mostly zero."""
     bits, shape = Seeded("awkward", seed), (rows, columns)
     lowest, highest = exponent_range(dtype)
     weight = bits.floats(shape, dtype, (-8, -3)).double()
@@ -32,7 +32,7 @@ def awkward_weight(rows: int, columns: int, group_size: int, dtype: torch.dtype,
 
 
 def every_scale_and_code(dtype: torch.dtype) -> PackedWeight:
-    """All 16 codes under every 16-bit scale that keeps them finite; in float32, under 65,536 seeded scales."""
+    """Returns all 16 codes under every 16-bit scale that keeps them finite, or 65,536 seeded float32 scales."""
     if dtype.itemsize == 2:
         scales = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)
     else:

@@ -59,7 +59,7 @@ class PackedWeight:
         return sum(tensor.nbytes for tensor in self.tensors)
 
     def dequantize(self) -> torch.Tensor:
-        """The dense [N, K] matrix: multiplied in float32 and rounded once."""
+        """Returns the dense [N, K] matrix, multiplied in float32 and rounded once."""
         return backends.dequantize(self.codes, self.scales, self.zeros, self.shape[1], self.group_size)
 
     def dequantize_in_plain_torch(self) -> torch.Tensor:
@@ -70,14 +70,14 @@ class PackedWeight:
         return self._map(lambda tensor: tensor.to(device=device))
 
     def split_rows(self, sizes: Sequence[int]) -> list[PackedWeight]:
-        """The inverse of concat_rows. The parts are views."""
+        """Returns parts with these numbers of rows, as views. It undoes concat_rows."""
         if sum(sizes) != self.shape[0] or min(sizes, default=0) < 0:
             raise InputError(f"cannot split {self.shape[0]} rows into {list(sizes)}")
         return [self._map(operator.itemgetter(slice(*bounds))) for bounds in pairwise(accumulate(sizes, initial=0))]
 
     def require_finite(self) -> None:
-        """Refuse a weight that would dequantize to an infinity or a NaN."""
-        # No code lies more than 255 from its zero point, so nearly every weight is cleared by its scales alone.
+        """Refuses a weight that would dequantize to an infinity or a NaN."""
+        # No code lies more than 255 from its zero point, so only rows with a huge scale need to be dequantized.
         safe = torch.tensor(torch.finfo(self.dtype).max / 256, dtype=self.dtype).view(word_dtype(self.dtype))
         bits = self.scales.detach().view(safe.dtype)
         # Magnitudes order as their bits do. numpy starts no threads, which would compete with those that hash.
@@ -102,7 +102,7 @@ class PackedWeight:
 
 
 def pack(weight: torch.Tensor, group_size: int = 32) -> PackedWeight:
-    """Round an [N, K] weight to 4 bits, with one scale for each `group_size` columns of a row."""
+    """Rounds an [N, K] weight to 4 bits, with one scale for each `group_size` columns of a row."""
     if not isinstance(weight, torch.Tensor):
         raise TypeError(f"the weight must be a torch.Tensor, not {type(weight).__name__}")
     _require_packable(tuple(weight.shape), weight.dtype, group_size)
@@ -113,7 +113,7 @@ def pack(weight: torch.Tensor, group_size: int = 32) -> PackedWeight:
 
 
 def concat_rows(weights: Iterable[PackedWeight]) -> PackedWeight:
-    """Stack weights of one width, as an engine fuses q, k and v. No code or scale changes."""
+    """Stacks weights of one width, as an engine fuses q, k and v. No code or scale changes."""
     parts = list(weights)
     if not parts:
         raise InputError("concat_rows needs at least one weight")
@@ -136,6 +136,7 @@ def concat_rows(weights: Iterable[PackedWeight]) -> PackedWeight:
 
 
 def zero_points(weight: PackedWeight) -> torch.Tensor:
+    """Returns each group's zero point, which is 8 if the weight stores none."""
     return torch.full_like(weight.scales, 8, dtype=torch.uint8) if weight.zeros is None else weight.zeros
 
 

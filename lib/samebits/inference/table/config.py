@@ -54,7 +54,7 @@ class NGramConfig:
 
     @property
     def rows(self) -> int:
-        """How many rows the table has."""
+        """Returns how many rows the table has."""
         return sum(self.head_sizes) + -sum(self.head_sizes) % self.make_ngram_vocab_size_divisible_by
 
 

@@ -1,4 +1,8 @@
-"""The layer that joins hash, lookup and dequantizing, with the host's work in an eager break."""
+"""The layer that joins hash, lookup and dequantizing.
+
+The host must read the rows, which a CUDA graph cannot do. So that step is an *eager break*: plain Python that runs
+between two captured segments.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +28,10 @@ _numbers = itertools.count()
 
 
 class NGramEmbedding(nn.Module):
-    """forward(tokens, starts, context) -> [tokens, heads * width] in `dtype`. Tokens from starts[-1] on are padding.
+    """Embeds (tokens, starts, context) as [tokens, heads * width] in `dtype`. Tokens from starts[-1] on are padding.
 
-    `eager_break` wraps a function so that capture leaves it out of the graph and every replay calls it.
-    The default is breakable_cuda_graphs.no_graph.
+    `eager_break` wraps a function so that capture leaves it out of the graph and every graph replay calls it. The
+    default is breakable_cuda_graphs.no_graph.
     """
 
     def __init__(
@@ -56,24 +60,24 @@ class NGramEmbedding(nn.Module):
         return self.table.dequantize(self.rows(tokens, starts, context), self.dtype).flatten(1)
 
     def rows(self, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
-        """Hash and lookup alone: the stored rows, [tokens, heads, width]."""
+        """Returns the stored rows [tokens, heads, width], without dequantizing them."""
         require_batch(self.config, tokens, starts, context)
         try:
             if not tokens.is_cuda or not tokens.numel():
                 return self.table(unchecked_ids(self.config, tokens, starts, context))
             from samebits.inference.table.hash_kernel import hash_into
 
-            locate, card = partial(hash_into, self.config, tokens, starts, context), tokens.device
+            locate, gpu = partial(hash_into, self.config, tokens, starts, context), tokens.device
             shape = (tokens.shape[0], self.config.heads)
             if torch.cuda.is_current_stream_capturing():
-                return self._captured_lookup(locate, shape, card)
-            self._reserve(math.prod(shape), card)
-            return self.table.rows_on_card(locate, shape, card)
+                return self._captured_lookup(locate, shape, gpu)
+            self._reserve(math.prod(shape), gpu)
+            return self.table.rows_on_gpu(locate, shape, gpu)
         except IdOutOfRange:
             raise InputError(explain_bad_values(self.config, tokens, starts, context)) from None
 
     def _reserve(self, count: int, device: torch.device) -> None:
-        """Pinned memory cannot be allocated during capture, so the eager call that warms up does it."""
+        """Allocates pinned buffers for `count` rows. Capture cannot do that, so the eager warm-up call does."""
         if self._staging is None or self._staging[0].numel() < count:
             from samebits.inference.table.transfer_kernels import upload
 
@@ -83,32 +87,32 @@ class NGramEmbedding(nn.Module):
             self._staging = offsets, rows
             upload(rows[:count], device)  # loads the kernel
 
-    def _captured_lookup(self, locate: Locate, shape: tuple[int, int], card: torch.device) -> torch.Tensor:
-        """Both transfers are in the graph, which leaves the break nothing to do but wait and gather."""
+    def _captured_lookup(self, locate: Locate, shape: tuple[int, int], gpu: torch.device) -> torch.Tensor:
+        """Captures a lookup. Both transfers are in the graph, so the break only waits and gathers."""
         from samebits.inference.table.transfer_kernels import upload
 
         if self._staging is None or len(self._staging[0]) < math.prod(shape):
             raise RuntimeError(f"call the layer eagerly with {shape[0]} tokens or more before capturing it")
         offsets, rows = (buffer[: math.prod(shape)] for buffer in self._staging)
-        locate(self.table.placement(card), offsets)
-        step = _HostStep(self.table, offsets, rows, card)
+        locate(self.table.placement(gpu), offsets)
+        step = _HostStep(self.table, offsets, rows, gpu)
         self._in_a_break(step)
         step.captured = True
-        return upload(rows, card).view(self.table.dtype).view(*shape, self.table.width)
+        return upload(rows, gpu).view(self.table.dtype).view(*shape, self.table.width)
 
 
 class _HostStep:
-    """One captured call's break. The graph holds it, and it holds the buffers that the graph uses."""
+    """The eager break of one captured call. The graph holds it, and it keeps the graph's pinned buffers alive."""
 
-    def __init__(self, table: Fp8Table, offsets: torch.Tensor, rows: torch.Tensor, card: torch.device) -> None:
+    def __init__(self, table: Fp8Table, offsets: torch.Tensor, rows: torch.Tensor, gpu: torch.device) -> None:
         self._gather = partial(table.gather, offsets.numpy(), rows.numpy())
-        self._card = card.index
+        self._gpu = gpu.index
         self.captured = False
 
     def run(self) -> None:
         if self.captured:
-            # Its wait also shows that the last replay has finished reading the rows.
-            self._gather(torch.accelerator.current_stream(self._card))
+            # The gather waits for the stream, so the last graph replay has also finished reading the rows.
+            self._gather(torch.accelerator.current_stream(self._gpu))
         elif torch.cuda.is_current_stream_capturing():
             raise RuntimeError("the lookup needs an eager break: capture it with the engine that `eager_break` is from")
         # Otherwise this is the capture's own pass. The segment before has not run, so there are no offsets yet.

@@ -24,11 +24,12 @@ _FILES_ALWAYS_CHECKED = 16
 _ROWS_WORTH_THREADS = 256
 _NOWHERE = 1 << 62  # the offset of an id that is out of range; the gather refuses it
 
-Locate = Callable[[torch.Tensor, torch.Tensor], None]  # launches a kernel: a table's placement -> pinned offsets
+# Takes a table's `placement` and a pinned buffer, and launches a kernel that fills the buffer with rows' offsets.
+Locate = Callable[[torch.Tensor, torch.Tensor], None]
 
 
 class Staging(NamedTuple):
-    """Pinned buffers for one lookup, with every view made beforehand: a view costs as much as the gather."""
+    """Pinned buffers for one lookup. Their views are made beforehand, since a view costs as much as the gather."""
 
     offsets: torch.Tensor
     rows: torch.Tensor
@@ -36,15 +37,15 @@ class Staging(NamedTuple):
     stream: torch.Stream
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], width: int, dtype: torch.dtype, card: torch.device) -> Staging:
+    def of(cls, shape: tuple[int, ...], width: int, dtype: torch.dtype, gpu: torch.device) -> Staging:
         offsets = torch.empty(math.prod(shape), dtype=torch.int64, device="cpu", pin_memory=True)
         rows = torch.empty((*shape, width), dtype=dtype, device="cpu", pin_memory=True)
         arrays = offsets.numpy(), rows.view(torch.uint8).numpy().reshape(len(offsets), -1)
-        return cls(offsets, rows, arrays, torch.accelerator.current_stream(card.index))
+        return cls(offsets, rows, arrays, torch.accelerator.current_stream(gpu.index))
 
 
 class Fp8Table:
-    """`table(ids)` gives the stored rows, on the ids' device. Nothing is resident but the page cache.
+    """A table on disk. `table(ids)` gives the stored rows, on the ids' device. Only the page cache is resident.
 
     `rows`, if given, is the row count that the table must have.
     """
@@ -81,21 +82,21 @@ class Fp8Table:
         self._numpy_view = np.ndarray((starts,), self._row_type, memoryview(memory), strides=(1,))
         self._shift_of_shard = addresses - base - np.arange(len(shards)) * shards[0].nbytes
         self._placements: dict[torch.device, torch.Tensor] = {}
-        self._spare: dict[object, Staging] = {}
+        self._spare_staging: dict[object, Staging] = {}
 
         used = {*self._scale_files, *(files[shard.path] for shard in layout.shards)}
         self._files = sorted(used, key=lambda file: file.bytes.ctypes.data)
         self._file_offsets = np.array([file.bytes.ctypes.data - base for file in self._files])
 
     def __call__(self, ids: torch.Tensor) -> torch.Tensor:
-        """ids of any shape -> [*ids.shape, width] in the table's dtype."""
+        """Returns the rows [*ids.shape, width] in the table's dtype."""
         if not isinstance(ids, torch.Tensor) or ids.dtype not in (torch.int64, torch.int32):
             raise InputError(f"ids must be an int64 or int32 tensor, not {getattr(ids, 'dtype', type(ids).__name__)}")
         try:
             if ids.is_cuda and ids.numel():
                 from samebits.inference.table.transfer_kernels import locate
 
-                return self.rows_on_card(partial(locate, ids), ids.shape, ids.device)
+                return self.rows_on_gpu(partial(locate, ids), ids.shape, ids.device)
             rows = torch.empty((ids.numel(), self.row_bytes), dtype=torch.uint8, device="cpu")
             self.gather(self._locate(ids.cpu().long().numpy().reshape(-1)), rows.numpy())
         except IdOutOfRange:
@@ -103,17 +104,18 @@ class Fp8Table:
             raise IdOutOfRange(f"id {wrong} is out of range: the table has {self.rows:,} rows") from None
         return rows.to(ids.device).view(self.dtype).view(*ids.shape, self.width)
 
-    def rows_on_card(self, locate: Locate, shape: tuple[int, ...], card: torch.device) -> torch.Tensor:
-        """An eager lookup of ids of this shape, which only the card knows."""
+    def rows_on_gpu(self, locate: Locate, shape: tuple[int, ...], gpu: torch.device) -> torch.Tensor:
+        """Looks up ids of this shape that lie on the GPU. `locate` writes their offsets to the host."""
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a lookup needs the host, so it cannot be captured: use NGramEmbedding, or a break")
-        # The last call's buffers serve again on its stream alone, where the gather's wait shows their upload done.
-        key = (shape, card, raw_stream(card.index))
-        staging = self._spare.pop(key, None) or Staging.of(shape, self.width, self.dtype, card)
-        locate(self.placement(card), staging.offsets)
+        # The last call's buffers are reused only on the same stream. The gather waits for that stream, so their
+        # last upload is over before they are written again.
+        key = (shape, gpu, raw_stream(gpu.index))
+        staging = self._spare_staging.pop(key, None) or Staging.of(shape, self.width, self.dtype, gpu)
+        locate(self.placement(gpu), staging.offsets)
         self.gather(*staging.arrays, staging.stream)
-        rows = staging.rows.to(card, non_blocking=True)
-        self._spare = {key: staging}
+        rows = staging.rows.to(gpu, non_blocking=True)
+        self._spare_staging = {key: staging}
         return rows
 
     def _locate(self, ids: np.ndarray) -> np.ndarray:
@@ -121,18 +123,18 @@ class Fp8Table:
         offsets[ids.view(np.uint64) >= self.rows] = _NOWHERE  # a negative id reads as a huge one
         return offsets
 
-    def placement(self, card: torch.device) -> torch.Tensor:
-        """What a kernel needs to turn an id into the offset that `gather` takes."""
-        if (placement := self._placements.get(card)) is None:
+    def placement(self, gpu: torch.device) -> torch.Tensor:
+        """Returns the numbers that a kernel needs to turn an id into the offset that `gather` takes."""
+        if (placement := self._placements.get(gpu)) is None:
             numbers = [self.rows, self._rows_per_shard, self.row_bytes, _NOWHERE, *self._shift_of_shard.tolist()]
-            placement = self._placements.setdefault(card, torch.tensor(numbers, device=card))
+            placement = self._placements.setdefault(gpu, torch.tensor(numbers, device=gpu))
         return placement
 
     def gather(self, offsets: np.ndarray, out: np.ndarray, stream: torch.Stream | None = None) -> None:
-        """The host's half: offsets [n] -> uint8 out [n, row_bytes]. It waits for a `stream` that writes the offsets."""
+        """Copies the rows at `offsets` [n] into uint8 `out` [n, row_bytes], once `stream` has written the offsets."""
         check_all = len(self._files) <= max(_FILES_ALWAYS_CHECKED, len(offsets))
         try:
-            for file in self._files if check_all else self._scale_files:  # while the card is still at work
+            for file in self._files if check_all else self._scale_files:  # while the GPU is still at work
                 file.require_unchanged()
         finally:
             if stream is not None:

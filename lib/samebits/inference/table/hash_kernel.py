@@ -23,14 +23,14 @@ def _hash(
     out: tl.tensor, count: tl.tensor, requests: tl.tensor,
     ORDER: tl.constexpr, HEADS_PER_ORDER: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`constants` holds the vocabulary size, EOS, the multipliers, the head sizes and the head offsets."""
+    """Stores the tokens' ids. `constants` is the vocabulary size, EOS, multipliers, head sizes and head offsets."""
     heads: tl.constexpr = (ORDER - 1) * HEADS_PER_ORDER
     vocabulary, eos, multipliers = tl.load(constants), tl.load(constants + 1), constants + 2
     place = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     end = tl.load(starts + requests)
     live = (place < end) & (place < count)
 
-    # The programs share out the boundaries, and one that finds them out of order spoils its own tokens.
+    # The programs share out the boundaries, and one that finds them out of order gives its own tokens id -1.
     malformed = (tl.load(starts) != 0) | (end > count)
     first = tl.program_id(0) * TOKENS
     while first < requests:
@@ -84,7 +84,7 @@ def hash_into(
     config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor,
     placement: torch.Tensor | None, out: torch.Tensor,
 ) -> None:  # fmt: skip
-    """Writes the ids or, given a table's `placement`, their byte offsets: that saves a lookup its own launch."""
+    """Writes the ids to `out`. Given a table's `placement`, it writes their byte offsets, which saves a launch."""
     count, columns = tokens.shape[0], 1 << (config.heads - 1).bit_length()
     per_program = max(2, _IDS_PER_PROGRAM // columns)
     shape = (config.ngram_size, config.heads_per_ngram, per_program, columns)

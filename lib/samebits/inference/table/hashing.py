@@ -9,9 +9,10 @@ from samebits.inference.table.config import NGramConfig
 
 
 def ngram_ids(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
-    """tokens [T] of R requests end to end, their boundaries starts [R + 1], context [R, n - 1] -> int64 [T, heads].
+    """Returns the row that each head reads for each token, as int64 [T, heads].
 
-    Values cannot be checked while a graph is captured or compiled; there, bad ones give id -1, which tables refuse.
+    `tokens` [T] holds R requests end to end, `starts` [R + 1] their boundaries, and `context` [R, n - 1] the tokens
+    before each. Values cannot be checked during capture or compiling; there, bad ones give id -1, which tables refuse.
     """
     require_batch(config, tokens, starts, context)
     ids = unchecked_ids(config, tokens, starts, context)
@@ -23,7 +24,7 @@ def ngram_ids(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, c
 
 
 def require_batch(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> None:
-    """All that can be checked without reading a value."""
+    """Refuses wrong types, shapes and devices, which can be checked without reading a value."""
     for name, tensor, dimensions in (("tokens", tokens, 1), ("starts", starts, 1), ("context", context, 2)):
         if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.int64, torch.int32):
             raise InputError(f"{name} must be an int64 or int32 tensor")
@@ -43,7 +44,7 @@ def require_batch(config: NGramConfig, tokens: torch.Tensor, starts: torch.Tenso
 def unchecked_ids(
     config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor
 ) -> torch.Tensor:
-    """Never waits for the card. Tokens from starts[-1] on are padding, and read each head's first row."""
+    """Returns the ids without waiting for the GPU. Tokens from starts[-1] on are padding: they get row 0 of a head."""
     if not tokens.shape[0]:
         return tokens.new_empty((0, config.heads), dtype=torch.int64)
     if tokens.is_cuda and not torch.compiler.is_compiling():
@@ -56,7 +57,7 @@ def unchecked_ids(
 def reference_ids(
     config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor
 ) -> torch.Tensor:
-    """In plain torch: the CPU path, and the oracle of the Triton kernel."""
+    """Hashes in plain torch. It is the CPU path, and the oracle of the Triton kernel."""
     tokens, starts, context = tokens.long(), starts.long().contiguous(), context.long()
     place, older = torch.arange(tokens.shape[0], device=tokens.device), config.ngram_size - 1
     request = torch.searchsorted(starts, place, right=True).sub(1).clamp(0, context.shape[0] - 1)

@@ -31,7 +31,7 @@ class MappedFile:
         self.bytes = np.frombuffer(mapping, np.uint8)
 
     def require_unchanged(self) -> None:
-        """Call it before reading: touching the mapping of a truncated file kills the process."""
+        """Refuses a file that has changed. Call it first, since reading a truncated mapping kills the process."""
         try:
             status = os.stat(self._name)
         except OSError as error:

@@ -36,7 +36,7 @@ class SampleTable:
 
     @cached_property
     def edge_rows(self) -> torch.Tensor:
-        """Both sides of every shard's edge, and of the points at which narrow offsets and ids overflow."""
+        """Returns the rows around every shard's edge, and around the points where narrow offsets and ids overflow."""
         marks = [*range(0, self.rows, self.rows_per_shard), self.rows, 1 << 15, 1 << 16, 1 << 24]
         marks += [(1 << bits) // self.width for bits in (31, 32)]
         return torch.tensor(
@@ -44,7 +44,7 @@ class SampleTable:
         )
 
     def stored_bytes(self, ids: torch.Tensor) -> torch.Tensor:
-        """uint8 [*ids.shape, width]. The table's first 256 bytes are the 256 codes."""
+        """Returns what the rows hold, as uint8 [*ids.shape, width]. The table's first 256 bytes are the 256 codes."""
         place = ids.numpy().astype(np.uint64)[..., None] * np.uint64(self.width) + np.arange(
             self.width, dtype=np.uint64
         )
@@ -54,7 +54,7 @@ class SampleTable:
         return values * torch.isin(ids, self.edge_rows)[..., None] if self.sparse else values
 
     def write(self, folder: Path, prefix: str = PREFIX, neighbours: Sequence[str] = ()) -> None:
-        """Shards go to the files in shuffled order. `neighbours` are the prefixes of small tables put beside it."""
+        """Writes the shards to files in shuffled order. `neighbours` are the prefixes of small tables put beside it."""
         per_shard, contents = self.rows_per_shard, [dict[str, torch.Tensor]() for _ in range(self.files)]
         for turn, shard in enumerate(Seeded(self.seed, "files").permutation(self.shards).tolist()):
             shape = (max(0, min(per_shard, self.rows - shard * per_shard)), self.width)
@@ -82,7 +82,7 @@ class SampleTable:
 
 
 def sample_config(base: int) -> NGramConfig:
-    """Sixteen heads, as in the real model, each with about `base` rows."""
+    """Returns a config with sixteen heads, as in the real model, each with about `base` rows."""
     return NGramConfig(
         vocab_size=248_320, ngram_size=3, heads_per_ngram=8, eos_token_id=248_044, seed=1234,
         ngram_vocab_size_base=base, make_ngram_vocab_size_divisible_by=128,
@@ -90,7 +90,7 @@ def sample_config(base: int) -> NGramConfig:
 
 
 def sample_requests(config: NGramConfig, tokens: int, device: str, label: object = "") -> tuple[torch.Tensor, ...]:
-    """tokens, starts and context of three requests. One token in eight is EOS."""
+    """Returns the tokens, starts and context of three requests. One token in eight is EOS."""
     bits = Seeded("requests", tokens, label)
 
     def some_tokens(*shape: int) -> torch.Tensor:

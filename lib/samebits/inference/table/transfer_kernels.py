@@ -1,4 +1,4 @@
-"""The card's side of a lookup. Kernels reach pinned host memory directly, and start sooner than copies do."""
+"""The GPU's side of a lookup. Kernels reach pinned host memory directly, and start sooner than copies do."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ _BYTES_PER_PROGRAM = 2048
 
 @triton.jit
 def offset_of(row: tl.tensor, placement: tl.tensor) -> tl.tensor:
-    """`placement` holds the rows, the rows per shard, the bytes per row, an unknown row's offset, and the shifts."""
+    """Returns each row's byte offset.
+
+    `placement` holds the number of rows, the rows per shard, the bytes per row, the offset to give a row that is out of
+    range, and then how far each shard lies from where it would in one contiguous table.
+    """
     known = (row >= 0) & (row < tl.load(placement))
     offset = row * tl.load(placement + 2) + tl.load(placement + 4 + row // tl.load(placement + 1), known)
     return tl.where(known, offset, tl.load(placement + 3))
@@ -46,7 +50,7 @@ def _copy(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl.cons
 
 
 def upload(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy of contiguous bytes on the card. The caller keeps `pinned` as it is until the stream has passed."""
+    """Returns a copy of contiguous bytes on the GPU. `pinned` must not change until the stream has run the copy."""
     target = torch.empty(pinned.shape, dtype=torch.uint8, device=device)
     with torch.cuda.device_of(target):
         _copy[(-(-pinned.numel() // _BYTES_PER_PROGRAM),)](pinned, target, pinned.numel(), _BYTES_PER_PROGRAM)

@@ -45,7 +45,11 @@ class ParityRequest:
 
 
 def script_for(model: ModelFiles, tokens: int, prompts: str | None) -> Script:
-    """By default two unequal requests: prose from Python's own manual, or seeded ids if there is no tokenizer."""
+    """Returns the requests to run.
+
+    Without `prompts` there are two of unequal length: prose from Python's manual, or seeded ids if there is no
+    tokenizer.
+    """
     has_tokenizer = any(model.folder.glob("tokenizer*"))
     if prompts is not None:
         if not has_tokenizer:
@@ -110,7 +114,10 @@ def run(request: ParityRequest, reporter: Reporter) -> Iterator[Outcome]:
 
 
 def _cache_bytes(model: ModelFiles, tokens: int, dtype: str) -> int:
-    """Keys and values are never wider than twice the hidden size, and blocks and warm-ups need some to spare."""
+    """Returns a size for the key-value cache.
+
+    Keys and values are each at most twice as wide as the hidden size, and blocks and warm-ups need some room to spare.
+    """
     config = model.config
     layers = config.get("num_hidden_layers", 64) * config.get("total_ut_steps", 1)
     per_token = 4 * layers * config.get("hidden_size", 8192) * getattr(torch, dtype).itemsize

@@ -1,1 +1,4 @@
-"""Layer parity: what two runs of a model hold at each site, and where they first part. Nothing here knows vLLM."""
+"""Layer parity: finds the first site at which two runs of a model differ. Nothing here knows vLLM.
+
+A *site* is a named tensor inside the model, such as `layers.0.mlp.down_proj`.
+"""

@@ -11,55 +11,59 @@ from samebits.models.parity.taps import is_attention
 from samebits.models.parity.trace import Rows, Trace
 
 
-class ReplayError(InputError):
-    """What was to be replayed does not fit what the model ran."""
+class SubstitutionError(InputError):
+    """The values that were given for a site do not fit what the model ran."""
 
 
 class Recorder:
-    """`feed` replaces whatever it has. All of `replay` must be visited, exactly once and with its shape and dtype.
+    """Records each site, and then overwrites it with the values that `feed` or `substitutes` has for it.
 
-    If `replay` has any attention output, it must have every one that the model computes.
+    `feed` is used wherever it has values. `substitutes` is strict: each of its rows must be visited exactly once, with
+    its shape and dtype, and if it has any attention output, it must have every one that the model computes.
     """
 
-    def __init__(self, feed: Trace | None = None, replay: Trace | None = None) -> None:
-        self._feed, self._replay = feed or {}, replay or {}
-        self._replays_attention = any(map(is_attention, self._replay))
-        self._visits = {site: torch.zeros(len(rows.places), dtype=torch.int64) for site, rows in self._replay.items()}
+    def __init__(self, feed: Trace | None = None, substitutes: Trace | None = None) -> None:
+        self._feed, self._substitutes = feed or {}, substitutes or {}
+        self._substitutes_attention = any(map(is_attention, self._substitutes))
+        self._visits = {
+            site: torch.zeros(len(rows.places), dtype=torch.int64) for site, rows in self._substitutes.items()
+        }
         self._recorded: dict[str, list[Rows]] = defaultdict(list)
-        for site, rows in self._replay.items():
+        for site, rows in self._substitutes.items():
             if (twice := rows.find(rows.places) != torch.arange(len(rows.places))).any():
-                raise ReplayError(f"duplicate boundary: {_name(site, rows.places[twice])} is given twice")
+                raise SubstitutionError(f"duplicate boundary: {_name(site, rows.places[twice])} is given twice")
 
     def visit(self, places: torch.Tensor, site: str, tensor: torch.Tensor, tokens: int) -> None:
-        """The tensor's first tokens are those of `places`; any others are padding."""
+        """Records one site. The tensor's first tokens are those of `places`, and any others are padding."""
         values = tensor.detach().reshape(tokens, -1)[: len(places)].to("cpu", copy=True)
         self._recorded[site].append(Rows(places, values))
-        if site in self._replay or (self._replays_attention and is_attention(site)):
+        if site in self._substitutes or (self._substitutes_attention and is_attention(site)):
             self._account_for(site, places, values)
-        if (given := self._replay.get(site) or self._feed.get(site)) is None:
+        if (given := self._substitutes.get(site) or self._feed.get(site)) is None:
             return
         if given.values.shape[1] != values.shape[1]:
-            raise ReplayError(f"{site} is {values.shape[1]} wide, and what was given {given.values.shape[1]}")
+            raise SubstitutionError(f"{site} is {values.shape[1]} wide, and what was given {given.values.shape[1]}")
         rows, replaced = given.find(places), tensor.reshape(tokens, -1).clone()
         replaced[(rows >= 0).nonzero().flatten()] = given.values[rows[rows >= 0]].to(replaced)
         tensor.copy_(replaced.view(tensor.shape))
 
     def _account_for(self, site: str, places: torch.Tensor, values: torch.Tensor) -> None:
-        given = self._replay.get(site)
+        given = self._substitutes.get(site)
         rows = torch.full((len(places),), -1) if given is None else given.find(places)
         if given is None or (rows < 0).any():
-            raise ReplayError(f"missing boundary: nothing was recorded for {_name(site, places[rows < 0])}")
+            raise SubstitutionError(f"missing boundary: nothing was recorded for {_name(site, places[rows < 0])}")
         if given.values.dtype != values.dtype:
-            raise ReplayError(f"{site} is {values.dtype}, and what was recorded {given.values.dtype}")
+            raise SubstitutionError(f"{site} is {values.dtype}, and what was recorded {given.values.dtype}")
         visits = self._visits[site].index_add_(0, rows, torch.ones_like(rows))
         if (visits > 1).any():
-            raise ReplayError(f"duplicate boundary: {_name(site, given.places[visits > 1])} was visited twice")
+            raise SubstitutionError(f"duplicate boundary: {_name(site, given.places[visits > 1])} was visited twice")
 
     def finish(self) -> Trace:
+        """Returns the trace, or raises if a substitute was never used."""
         for site, visits in self._visits.items():
             if (visits == 0).any():
-                unvisited = _name(site, self._replay[site].places[visits == 0])
-                raise ReplayError(f"missing boundary: {unvisited} was recorded, but never visited")
+                unvisited = _name(site, self._substitutes[site].places[visits == 0])
+                raise SubstitutionError(f"missing boundary: {unvisited} was recorded, but never visited")
         return {
             site: Rows(
                 torch.cat([part.places for part in parts]), torch.cat([part.values for part in parts])

@@ -1,4 +1,4 @@
-"""The reference's side: a plain run of the model, and a run in higher precision that is fed the plain one's values."""
+"""Runs the reference twice: in the model's dtype, and in higher precision. They differ by its rounding error."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ class Script:
 @dataclass(frozen=True)
 class Reference:
     rounded: Trace  # in the model's dtype
-    precise: Trace  # each site from the rounded values before it
+    precise: Trace  # in higher precision, with each site computed from the rounded values before it
 
 
 def run_reference(folder: Path, script: Script, device: str, dtype: torch.dtype) -> Reference:
-    """transformers has no Ouro, so there the reference is this library's plain model."""
+    """Runs the script in transformers. For Ouro, which transformers lacks, it runs this library's plain model."""
     looped = read_settings(folder / "config.json").get("model_type") == "ouro"
     model = (load_model(folder, dtype) if looped else load_causal_model(str(folder), dtype)).to(device)
     rounded = _run(model, script, device, Recorder())
@@ -62,7 +62,7 @@ def _run(model: Any, script: Script, device: str, recorder: Recorder) -> Trace:
 
 @contextmanager
 def _widened(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Weights are widened an operation at a time, so the model is never held twice."""
+    """Makes the model compute in `dtype`. Each operation widens its own weights, so the model is never held twice."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -76,7 +76,7 @@ def _widened(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
 
 
 class _Widening(TorchFunctionMode):
-    """Also overrules the model's own casts to float32, as in its norms."""
+    """Casts every floating argument to one dtype. That also overrules a model's own casts to float32, as in norms."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from torch import nn
 from samebits.core.errors import InputError
 
 LOGITS = "logits"
-# The site, its tensor in token-major order, and how many tokens that holds. The tensor may be changed in place.
+# Is called with a site's name, its tensor in token-major order, and the number of tokens. It may change the tensor.
 Visit = Callable[[str, torch.Tensor, int], None]
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -31,14 +31,14 @@ def is_attention(site: str) -> bool:
 
 
 def layer_of(site: str) -> str:
-    """For example `loop_1.layers.3`; after the last layer, `output`."""
+    """Returns a site's layer, such as `loop_1.layers.3`. Sites after the last layer give `output`."""
     found = re.match(r"(loop_\d+\.)?(layers\.\d+)?", site)
     assert found
     return (found[1] or "") + (found[2] or "output")
 
 
 def find_stack(model: nn.Module) -> tuple[list[Any], nn.Module]:
-    """The decoder layers, and the norm after them."""
+    """Returns the decoder layers, and the norm after them."""
     for stack in model.modules():
         layers, norm = getattr(stack, "layers", None), getattr(stack, "norm", None)
         if isinstance(layers, nn.ModuleList) and isinstance(norm, nn.Module):
@@ -53,6 +53,7 @@ def find_stack(model: nn.Module) -> tuple[list[Any], nn.Module]:
 
 @contextmanager
 def tapped(model: nn.Module, visit: Visit, loops: int) -> Iterator[None]:
+    """Calls `visit` at every site while the block runs."""
     layers, norm = find_stack(model)
     with ExitStack() as hooks:
         taps = _Taps(visit, loops, hooks)
@@ -91,7 +92,10 @@ class _Taps:
                     self._before(module, lambda _, given, site=prefix + _FED_BY[member]: self._at(site, given[0]))
 
     def on_norm(self, site: str, norm: nn.Module, stream: str | None) -> None:
-        """`stream` names the residual stream that it reads. A fused norm adds that up itself, and returns it too."""
+        """Hooks a norm's output and, if `stream` names it, the residual stream that the norm reads.
+
+        A fused norm takes the residual as a second argument and returns the sum, so there the stream is an output.
+        """
 
         def before(_: nn.Module, given: tuple[Any, ...]) -> None:
             if stream == "layers.0.input":

@@ -17,6 +17,8 @@ SCHEMA = "samebits.trace/1"
 
 @dataclass(frozen=True)
 class Rows:
+    """The values at one site, with one row for each token."""
+
     places: torch.Tensor  # int64 [n, 2]: the request, counted in order of arrival, and the position
     values: torch.Tensor  # [n, width]
 
@@ -30,7 +32,7 @@ class Rows:
         return _keys(self.places).sort(stable=True)
 
     def find(self, places: torch.Tensor) -> torch.Tensor:
-        """The last row for each place, or -1."""
+        """Returns the number of the last row at each place, or -1 where there is none."""
         keys, rows = self._sorted
         if not len(keys):
             return torch.full((len(places),), -1)
@@ -38,7 +40,7 @@ class Rows:
         return rows[last].where(keys[last] == _keys(places), -1)
 
     def in_order(self) -> Rows:
-        """Sorted by place. Of a place that was computed twice, as after a preemption, the later row stays."""
+        """Returns the rows sorted by place. If one was computed twice, as after a preemption, the later row stays."""
         places = self.places.unique(dim=0)
         return Rows(places, self.values[self.find(places)])
 
