@@ -118,7 +118,7 @@ def test_a_real_stranger_makes_the_card_busy(tmp_path):
         run = samebits(tmp_path, "card")
         stranger.communicate(b"\n")
     run.assert_verdict("incomplete")
-    assert "the card is busy" in run.output
+    assert "the GPU is busy" in run.output
 
 
 @pytest.mark.gpu

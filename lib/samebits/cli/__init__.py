@@ -23,7 +23,7 @@ def _print_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Does this code, on this card, give exactly the bytes it should?
+    """Does this code, on this GPU, give exactly the bytes it should?
 
     Exit codes: 0 pass, 1 fail, 2 the call or an input was not understood, 3 incomplete.
     """
@@ -40,7 +40,7 @@ for _command, _summary in (
     (parity.parity, "Find where vLLM departs from transformers or itself."),
     (bench.bench, "Time the benchmarks against a baseline."),
     (compare.compare, "Show what changed between receipts."),
-    (fleet.fleet, "Check every card of a Ray cluster."),
+    (fleet.fleet, "Check every GPU of a Ray cluster."),
     (freeze.freeze, "Rewrite the frozen digests, when developing samebits."),
 ):
     app.command(short_help=_summary)(_command)

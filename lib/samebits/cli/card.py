@@ -23,8 +23,9 @@ def card(
     with judging("card", "not yet chosen", out, "checking") as run:
         from samebits.jobs.card.job import check_machine
         from samebits.jobs.guard.solo import Guard
+        from samebits.jobs.receipt.page import soak_totals
 
         check_machine(run, Guard.configured(config, lock_fd), device, markers or [], keyword, vllm, soak, timeout)
-        if soaks := [outcome.facts["soak"] for outcome in run.result.outcomes if "soak" in outcome.facts]:
-            wrong, checked = (sum(stretch[key] for stretch in soaks) for key in ("wrong_bytes", "bytes_checked"))
-            say(f"soak: {wrong:,} wrong bytes of {checked:,}, over {soaks[0]['bytes_held'] / 2**30:,.1f} GiB of memory")
+        if totals := soak_totals(outcome.facts for outcome in run.result.outcomes):
+            memory = f"{totals['bytes_held'] / 2**30:,.1f} GiB of memory"
+            say(f"soak: {totals['wrong_bytes']:,} wrong bytes of {totals['bytes_checked']:,}, over {memory}")

@@ -21,14 +21,14 @@ def fleet(
     keyword: options.Keyword = None,
     vllm: options.Vllm = None,
     soak: options.Soak = None,
-    wait: Annotated[float, typer.Option(metavar="SECONDS", min=0, help="How long to wait for a busy card.")] = 60,
+    wait: Annotated[float, typer.Option(metavar="SECONDS", min=0, help="How long to wait for a busy GPU.")] = 60,
     limit: Annotated[
         float, typer.Option(metavar="SECONDS", min=1, help="How long a run may take, besides its soak.")
     ] = 7200,
     out: options.Out = Path("reports/fleet"),
 ) -> None:
-    """Run `samebits card` on every card of a Ray cluster, and gather one report."""
-    with judging("fleet", "no card yet", out, "running") as run:
+    """Run `samebits card` on every GPU of a Ray cluster, and gather one report."""
+    with judging("fleet", "no GPU yet", out, "running") as run:
         from samebits.jobs.fleet.job import check_fleet
 
         arguments = [f"--marker={marker}" for marker in markers or []]

@@ -28,7 +28,7 @@ Config = Annotated[
 ]
 LockDescriptor = Annotated[
     int | None,
-    typer.Option("--lock-fd", metavar="N", min=0, help="An inherited descriptor that holds the card's lock."),
+    typer.Option("--lock-fd", metavar="N", min=0, help="An inherited descriptor that holds the GPU's lock."),
 ]
 ModelDtype = Annotated[
     str, typer.Option("--dtype", metavar="DTYPE", help="bfloat16, float16, float32, or auto for the checkpoint's own.")
@@ -49,6 +49,6 @@ Vllm = Annotated[
 Soak = Annotated[
     float | None,
     typer.Option(
-        "--soak", metavar="MINUTES", min=0.01, max=10080, help="Then repeat exact work all over the card's memory."
+        "--soak", metavar="MINUTES", min=0.01, max=10080, help="Then repeat exact work all over the GPU's memory."
     ),
 ]

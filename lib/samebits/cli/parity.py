@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from enum import StrEnum
 from itertools import groupby
 from pathlib import Path
@@ -61,10 +62,9 @@ def _engine_argument(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"--engine-arg takes NAME=VALUE, not {text!r}")
-    try:
-        return name.replace("-", "_"), json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return name.replace("-", "_"), value
+    with suppress(ValueError):
+        value = json.loads(value.lower() if value in ("True", "False") else value)
+    return name.replace("-", "_"), value
 
 
 def _show_tables(result: Result) -> None:

@@ -17,7 +17,7 @@ class DamagedData(Exception):
 
 
 def some_of(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
+    """Returns the first few names, for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
@@ -30,7 +30,7 @@ def explain(error: Exception) -> str:
 
 
 def shortage(error: BaseException) -> str | None:
-    """A machine too small for a check has given no wrong byte."""
+    """Returns what the machine ran out of, if that caused the error. The check has then not run, and has not failed."""
     if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
         return f"out of memory: {error}".removesuffix(": ")
     return DISK_IS_FULL if "No space left on device" in str(error) else None

@@ -13,7 +13,7 @@ Measurement = Callable[[], float]
 
 
 def on_the_wall(work: Callable[[], object], device: str, calls: int = 1) -> Measurement:
-    """What a caller waits for, the host's share included."""
+    """Returns a measurement of wall-clock time, which includes the CPU's share of a launch."""
     wait = torch.cuda.current_stream().synchronize if device == "cuda" else lambda: None
 
     def measure() -> float:
@@ -28,7 +28,7 @@ def on_the_wall(work: Callable[[], object], device: str, calls: int = 1) -> Meas
 
 
 class InAGraph:
-    """The card's time alone, from events around a CUDA graph of all the calls. If `cold`, it empties the cache."""
+    """Measures GPU time, with events around a CUDA graph of all the calls. If `cold`, it empties the L2 cache first."""
 
     def __init__(self, calls: Sequence[Callable[[], Any]], cold: bool = False) -> None:
         self._calls, self._graph = calls, torch.cuda.CUDAGraph()
@@ -51,7 +51,7 @@ class InAGraph:
 
 
 class InTurn:
-    """For work that no graph can hold: the calls one after another, on a cold card or on the wall."""
+    """Measures calls that no graph can hold, one after another: with a cold L2 cache, or on the CPU by the clock."""
 
     def __init__(self, calls: Sequence[Callable[[], Any]], device: str) -> None:
         self._calls, self._on_gpu = calls, device == "cuda"
@@ -68,7 +68,7 @@ class InTurn:
 
 def _between_events(prelude: Callable[[], object], work: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    prelude()  # keeps the card busy while the timed launch is queued
+    prelude()  # keeps the GPU busy while the timed launch is queued
     start.record()
     work()
     end.record()
@@ -87,10 +87,10 @@ def _larger_than_the_cache() -> torch.Tensor:
 
 @cache
 def capture_stream(device: int) -> torch.cuda.Stream:
-    """Graphs share a pool's memory only if they were captured on one stream."""
+    """Returns the one stream for all captures: graphs share a pool's memory only if they share their stream."""
     return torch.cuda.Stream(device)
 
 
 def copies_to_outgrow_the_cache(nbytes: int) -> int:
-    """How many copies of a buffer to rotate through, so that none is served from the card's L2 cache."""
+    """Returns how many copies of a buffer to rotate through, so that none is served from the GPU's L2 cache."""
     return max(2, -(-2 * torch.cuda.get_device_properties().L2_cache_size // nbytes))

@@ -80,7 +80,7 @@ class Worker:
                 [sys.executable, "-P", "-u", *arguments(str(events))],
                 env=_finding_this_package(environment),
                 stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, process_group=0,
-                preexec_fn=_die_with_parent,  # a killed run must not leave work on the card
+                preexec_fn=_die_with_parent,  # a killed run must not leave work on the GPU
             )  # fmt: skip
 
     def poll(self) -> list[Event]:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
-
 from samebits.core.errors import InputError
 from samebits.core.verdict import Result
 from samebits.jobs.suites.frozen import read_frozen, write_frozen
-from samebits.jobs.suites.run import PytestSession, SuiteRun
+from samebits.jobs.suites.run import PytestSession, suite_run
 
 
 def freeze() -> tuple[dict[str, str], dict[str, str]]:
     """Rewrites the frozen digests from this machine's CPU. Returns them as they were, and as they are now."""
     result = Result("freeze", "cpu")
-    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
-        SuiteRun(result, Path(scratch), 600).run(PytestSession(["-m", "cpu", "-k", "test_frozen_"], on_gpu=False))
+    with suite_run(result, timeout=600) as suites:
+        suites.run(PytestSession(["-m", "cpu", "-k", "test_frozen_"], on_gpu=False))
     problems = [str(outcome) for outcome in result.outcomes if "frozen" not in outcome.facts] + result.gaps
     if problems or not result.outcomes:
         raise InputError("\n".join(["nothing was frozen, because not every result could be computed", *problems]))

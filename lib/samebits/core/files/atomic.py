@@ -36,7 +36,7 @@ def write_together(files: Mapping[Path, bytes], *, overwrite: bool = True, mode:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write names no file, or only a temporary one."""
+    """Makes an OSError name `path`, where it would name a temporary file or none."""
     try:
         yield
     except OSError as error:

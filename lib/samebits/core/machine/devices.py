@@ -18,7 +18,7 @@ class DeviceChoice:
 
 
 def choose_device(asked: str | torch.device | None) -> DeviceChoice:
-    """The GPU if there is one, else the CPU. A card that torch cannot use is never passed over in silence."""
+    """Returns the device that was asked for, or else the GPU if there is one. A GPU that torch cannot use is a gap."""
     if asked is None:
         if torch.cuda.is_available():
             return DeviceChoice("cuda")
@@ -39,7 +39,7 @@ def choose_device(asked: str | torch.device | None) -> DeviceChoice:
 
 
 def usable_device(asked: str | None) -> str:
-    """For commands that give no verdict, and so cannot be incomplete."""
+    """Returns the device for a command that gives no verdict. What would be a gap is refused."""
     choice = choose_device(asked)
     if choice.gap or choice.device is None:
         raise InputError(str(choice.gap))
@@ -47,13 +47,13 @@ def usable_device(asked: str | None) -> str:
 
 
 def require_first_card(device: str) -> str:
-    """`cpu` or `cuda`, for work whose child processes take the first visible card."""
+    """Returns `cpu` or `cuda`, for work whose child processes take the first visible GPU."""
     if device not in ("cpu", "cuda", "cuda:0"):
-        raise InputError(f"this command takes the first visible card, not {device}: choose with CUDA_VISIBLE_DEVICES")
+        raise InputError(f"this command takes the first visible GPU, not {device}: choose with CUDA_VISIBLE_DEVICES")
     return device.partition(":")[0]
 
 
 def _why_no_gpu() -> str:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA"
-    return f"torch {torch.__version__} finds no card that it can use (check the driver and CUDA_VISIBLE_DEVICES)"
+    return f"torch {torch.__version__} finds no GPU that it can use (check the driver and CUDA_VISIBLE_DEVICES)"

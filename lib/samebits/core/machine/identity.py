@@ -9,7 +9,6 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from typing import Any
 import torch
 
 from samebits.core import paths
-from samebits.core.files.hashing import file_digest, files_digest, listing_digest
-from samebits.core.machine.nvml import Card, DriverError
+from samebits.core.files.hashing import file_digest, files_digest, listing_digest, on_all_cores
+from samebits.core.machine.nvml import DriverError, Gpu
 
 _LIBRARIES = re.compile(
     r"torch|triton|numpy|safetensors|transformers|vllm|pytest(-benchmark)?|hypothesis|breakable.cuda.graphs"
@@ -33,11 +32,9 @@ def describe_machine(device: str | None) -> dict[str, Any]:
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     # Later entries of the path are shadowed by earlier ones.
     installed = {package.name: package for package in reversed(list(metadata.distributions()))}
-    libraries = {
-        name.lower(): package.version for name, package in installed.items() if _LIBRARIES.fullmatch(name or "")
-    }
+    libraries = {name.lower(): one.version for name, one in installed.items() if _LIBRARIES.fullmatch(name or "")}
     return {
-        "card": _describe_card(device) if device and device != "cpu" else None,
+        "card": _describe_gpu(device) if device and device != "cpu" else None,
         "cuda": torch.version.cuda,
         "processor": processor[1] if processor else platform.machine(),
         "vector_instructions": torch.backends.cpu.get_cpu_capability(),
@@ -50,15 +47,15 @@ def describe_machine(device: str | None) -> dict[str, Any]:
     }
 
 
-def _describe_card(device: str) -> dict[str, Any]:
+def _describe_gpu(device: str) -> dict[str, Any]:
     try:
-        return Card(device).describe()
+        return Gpu(device).describe()
     except DriverError as error:
         return {"name": torch.cuda.get_device_name(device), "driver": f"unknown: {error}"}
 
 
 def source_digests() -> dict[str, str]:
-    """Equal in a checkout and in a wheel built from it."""
+    """Returns digests of the library, the suites and the fixtures. A checkout and its wheel give the same."""
     shipped = {"suites": paths.SUITES, "fixtures": paths.FIXTURES}
     library = {name: path for name, path in _files(paths.PACKAGE).items() if name.partition("/")[0] not in shipped}
     return {"library": files_digest(library)} | {name: files_digest(_files(root)) for name, root in shipped.items()}
@@ -70,22 +67,20 @@ def _files(root: Path) -> dict[str, Path]:
 
 
 def loaded_extensions() -> list[str]:
-    """This process's shared libraries, less those of the system and of Python itself."""
-    mapped = re.findall(
-        r"^(?:\S+ +){5}(/.*\.so(?:\.[\d.]+)?)$", os.fsdecode(Path("/proc/self/maps").read_bytes()), re.M
-    )
+    """Returns this process's shared libraries, less those of the system and of Python itself."""
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    mapped = re.findall(r"^(?:\S+ +){5}(/.*\.so(?:\.[\d.]+)?)$", maps, re.M)
     ignored = (*_SYSTEM_FOLDERS, sysconfig.get_path("stdlib"), f"{sys.base_prefix}/lib/lib")
     return sorted({path for path in mapped if "-packages/" in path or not path.startswith(ignored)})
 
 
 def extension_digests(files: Iterable[str]) -> dict[str, str]:
-    """One digest for each installed package's loaded libraries, and one for each library from elsewhere."""
+    """Returns one digest for each installed package's loaded libraries, and one for each library from elsewhere."""
     owners = {path: _owner(path) for path in map(Path, set(files)) if path.is_file()}
     wanted = [path for path, owner in owners.items() if owner not in _VERSIONED_INSTEAD]
     by_owner: dict[str, dict[str, str]] = {}
-    with ThreadPoolExecutor() as pool:
-        for path, digest in sorted(zip(wanted, pool.map(file_digest, wanted), strict=True), key=lambda item: item[1]):
-            by_owner.setdefault(owners[path], {})[path.name] = digest
+    for digest, path in sorted(zip(on_all_cores(file_digest, wanted), wanted, strict=True)):
+        by_owner.setdefault(owners[path], {})[path.name] = digest
     return {owner: listing_digest(digests) for owner, digests in sorted(by_owner.items())}
 
 
@@ -100,7 +95,7 @@ def peak_resident_bytes(pid: int | str = "self") -> int:
 
 
 def describe_process() -> dict[str, Any]:
-    """What a worker reports as it ends."""
+    """Returns what a worker reports as it ends: its shared libraries and its peak memory."""
     return {
         "extensions": loaded_extensions(),
         "peak_resident_bytes": peak_resident_bytes(),

@@ -1,4 +1,4 @@
-"""What the driver says about a card. Nothing here creates a CUDA context."""
+"""What the driver says about a GPU. Nothing here creates a CUDA context."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 DriverError = pynvml.NVMLError
 
 
-class Card:
+class Gpu:
     def __init__(self, device: str = "cuda") -> None:
         self._properties = torch.cuda.get_device_properties(torch.device(device).index or 0)
         self.uuid = f"GPU-{self._properties.uuid}"

@@ -18,7 +18,7 @@ _ON_THE_CPU = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIB
 
 
 def environment_for(device: str) -> dict[str, str]:
-    """It must be in force before Triton or vLLM is imported."""
+    """Returns the variables that vLLM needs. They must be set before Triton or vLLM is imported."""
     return _PRIVATE | (_ON_THE_CPU if device == "cpu" else {})
 
 

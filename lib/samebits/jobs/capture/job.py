@@ -31,5 +31,5 @@ def capture(
     except DamagedData as error:
         raise InputError(f"{model} gave what cannot be stored: {error}") from error
     except torch.OutOfMemoryError as error:
-        raise InputError("the card ran out of memory: lower --batch-size") from error
+        raise InputError("the GPU ran out of memory: lower --batch-size") from error
     return len(listed)

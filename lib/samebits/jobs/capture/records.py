@@ -75,5 +75,5 @@ def tokens_digest(tokens: torch.Tensor) -> str:
 
 
 def tapped_positions(gen_start: int, length: int) -> range:
-    """From the first anchor's window to the last token that the target has read."""
+    """Returns the positions that have taps: from the first anchor's window to the last token that was read."""
     return range(max(0, gen_start - TAP_WINDOW), length - 1)

@@ -72,7 +72,7 @@ class Sampler:
         batch_size: int,
         progress: Callable[[float, float], None],
     ) -> Iterator[tuple[SequenceInfo, SequenceData]]:
-        """Longest prompts first: batches then hold little padding, and a lack of memory shows at once."""
+        """Yields the sequences, longest prompt first, so that padding is short and a lack of memory shows at once."""
         order = sorted(range(len(prompts)), key=lambda number: -len(tokens[number]))
         for done in range(0, len(order), batch_size):
             numbers = order[done : done + batch_size]
@@ -93,16 +93,12 @@ class Sampler:
         self, numbers: list[int], prompts: list[list[int]], on_step: Callable[[int], None]
     ) -> list[SequenceData]:
         model, longest = self.target.model, max(map(len, prompts))
-        fed = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=model.device)
-        mask = torch.tensor(
-            [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device
-        )
+        fed = torch.tensor([[-1] * (longest - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        fed, mask = fed.clamp(min=0), (fed >= 0).long()  # padded on the left, with token 0
         # Each sequence has its own stream, so its draws do not depend on its neighbours in the batch.
-        lots = [
-            Seeded("capture", self.seed, number).integers(0, (1 << 53) - 1, (self.max_new_tokens,))
-            for number in numbers
-        ]
-        uniforms, stops = torch.stack(lots).to(model.device).double() * 2.0**-53, self._stop_tokens().to(model.device)
+        streams = [Seeded("capture", self.seed, number) for number in numbers]
+        draws = torch.stack([stream.integers(0, (1 << 53) - 1, (self.max_new_tokens,)) for stream in streams])
+        uniforms, stops = draws.to(model.device).double() * 2.0**-53, self._stop_tokens().to(model.device)
         ended, lengths = torch.zeros_like(mask[:, 0], dtype=torch.bool), torch.zeros_like(mask[:, 0])
         cache, steps, taps = None, [], []
         for step in range(self.max_new_tokens):
@@ -127,16 +123,14 @@ class Sampler:
             parts = [torch.cat([torch.tensor(prompt), tokens[row, :length]]).int()]
             parts += [figure[row, :length].clone() for figure in figures]
             if all_taps is not None:
-                positions, end = (
-                    tapped_positions(len(prompt), len(prompt) + length),
-                    min(longest, TAP_WINDOW) + length - 1,
-                )
+                positions = tapped_positions(len(prompt), len(prompt) + length)
+                end = min(longest, TAP_WINDOW) + length - 1
                 parts += [all_taps[row, end - len(positions) : end].clone(), torch.tensor(positions, dtype=torch.int32)]
             results.append(SequenceData(*parts))
         return results
 
     def _draw(self, logits: torch.Tensor, uniforms: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """From the whole distribution at the temperature: a generation config's top-k and penalties play no part."""
+        """Returns a token for each row, and its figures. A generation config's top-k and penalties play no part."""
         logprobs = (logits.double() / self.temperature).log_softmax(dim=1)
         if logprobs.isnan().any():
             raise InputError(f"{self.target.name} gave logits that are not finite: try --dtype float32")
@@ -146,13 +140,8 @@ class Sampler:
         tokens = torch.searchsorted(running, ticket, right=True)
         top_logprobs, top_ids = logprobs.topk(min(self.top_ids, logits.shape[1]), dim=1)
         residuals = probabilities.scatter(1, top_ids, 0).sum(dim=1)
-        return (
-            tokens[:, 0],
-            logprobs.gather(1, tokens)[:, 0].float(),
-            top_ids.int(),
-            top_logprobs.float(),
-            residuals.float(),
-        )
+        drawn_logprobs = logprobs.gather(1, tokens)[:, 0].float()
+        return tokens[:, 0], drawn_logprobs, top_ids.int(), top_logprobs.float(), residuals.float()
 
     def _stop_tokens(self) -> torch.Tensor:
         listed = self.target.model.generation_config.eos_token_id

@@ -29,10 +29,8 @@ def require_sound(manifest: Manifest, info: SequenceInfo, data: SequenceData) ->
         layouts["taps"] = (torch.bfloat16, (len(tapped), len(manifest.tap_layers), width))
         layouts["tap_positions"] = (torch.int32, (len(tapped),))
     for name, tensor in vars(data).items():
-        wanted = layouts.get(name)
-        require(
-            wanted == (None if tensor is None else (tensor.dtype, tuple(tensor.shape))), f"{name} should be {wanted}"
-        )
+        found = None if tensor is None else (tensor.dtype, tuple(tensor.shape))
+        require(found == layouts.get(name), f"{name} should be {layouts.get(name)}")
 
     require(tokens_digest(data.tokens) == info.tokens_sha256, "its tokens do not have their SHA-256")
     for ids in (data.tokens, data.top_ids):

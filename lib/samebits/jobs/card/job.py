@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
-from _pytest.mark.expression import Expression
 
 from samebits.core.errors import InputError
 from samebits.core.machine import vllm_setup
@@ -18,7 +15,7 @@ from samebits.core.machine.devices import require_first_card
 from samebits.jobs.card.speed import speed_summary
 from samebits.jobs.guard.solo import Guard
 from samebits.jobs.run import Run
-from samebits.jobs.suites.run import PytestSession, SuiteRun
+from samebits.jobs.suites.run import PytestSession, require_valid_filter, suite_run
 
 _MOST_SESSIONS_A_SCOPE = 5
 
@@ -33,9 +30,9 @@ def check_machine(
     soak: float | None,
     timeout: float,
 ) -> None:
-    """`markers` are the scopes that were asked for. With none, every scope that this machine has is run."""
+    """Runs the scopes in `markers`, or with none every scope that this machine has, and then any soak."""
     result = run.result
-    _require_valid_filter(keyword)
+    require_valid_filter(keyword or "")
     if "gpu" in markers and device == "cpu":
         raise InputError("-m gpu and --device cpu contradict each other")
     if (soak is None and "soak" in markers) or math.isnan(soak or 0):
@@ -62,21 +59,10 @@ def check_machine(
 def _run_soak(run: Run, minutes: float, device: str, timeout: float) -> None:
     first, started = len(run.result.outcomes), time.monotonic()
     timeout += 120  # a stretch is silent for two minutes
-    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
-        suites = SuiteRun(
-            run.result, Path(scratch), timeout, lambda: run.tick(time.monotonic() - started, 60 * minutes)
-        )
+    with suite_run(run.result, timeout, lambda: run.tick(time.monotonic() - started, 60 * minutes)) as suites:
         suites.run(PytestSession(["--samebits-soak", str(minutes), device], device != "cpu", file="soak.py"))
     for outcome in run.result.outcomes[first:]:
         outcome.rerun = outcome.rerun and f"samebits card --device {device} -m soak --soak {minutes:g}"
-
-
-def _require_valid_filter(keyword: str | None) -> None:
-    if keyword:
-        try:
-            Expression.compile(keyword)
-        except Exception as error:  # its type differs between pytest's releases
-            raise InputError(f"-k {keyword!r} is not a pytest expression: {error}") from error
 
 
 def _run_suites(run: Run, scopes: list[str], on_gpu: bool, keyword: str | None, timeout: float) -> None:
@@ -88,29 +74,26 @@ def _run_suites(run: Run, scopes: list[str], on_gpu: bool, keyword: str | None, 
 
     def session_for(scope: str) -> PytestSession:
         variables = vllm_setup.environment_for("cuda" if on_gpu else "cpu") if scope == "vllm" else {}
-        arguments = ["-m", f"{selections[scope]} and not benchmark", f"--samebits-claims={scratch}/claims-{scope}"]
+        arguments = ["-m", f"{selections[scope]} and not benchmark", f"--samebits-claims={suites.scratch}/{scope}"]
         return PytestSession([*arguments, *filters], on_gpu and scope != "cpu", threads, variables)
 
     def on_tick() -> None:
         run.tick(len(result.outcomes), len({node for session in suites.sessions for node in session.collected}))
 
-    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
-        suites = SuiteRun(result, Path(scratch), timeout, on_tick)
+    with suite_run(result, timeout, on_tick) as suites:
         sessions = {(scope, number): session_for(scope) for scope in scopes for number in range(count)}
         result.facts["workers"] = {"processes": len(sessions), "threads_each": threads}
         suites.run(*sessions.values())
         # The benchmarks come last and alone, so that nothing competes with them.
-        timings = Path(scratch, "benchmark.json")
+        timings = suites.scratch / "benchmark.json"
         # vLLM sets a process up for one device, so on the CPU it has no benchmark.
         if chosen := " or ".join(f"({selections[scope]})" for scope in scopes if on_gpu or scope != "vllm"):
-            suites.run(
-                PytestSession(["-m", f"({chosen}) and benchmark", f"--benchmark-json={timings}", *filters], on_gpu)
-            )
+            arguments = ["-m", f"({chosen}) and benchmark", f"--benchmark-json={timings}", *filters]
+            suites.run(PytestSession(arguments, on_gpu))
         run.writer.keep_benchmarks(timings)
-    if keyword is None:
-        found = {scope for (scope, _), session in sessions.items() if session.collected}
-        empty = [scope for scope in scopes if scope not in found]
-        result.gaps += [f"no check of scope {scope} was found (-m and --no-vllm narrow the scope)" for scope in empty]
+    found = {scope for (scope, _), session in sessions.items() if session.collected}
+    empty = [scope for scope in scopes if scope not in found and keyword is None]
+    result.gaps += [f"no check of scope {scope} was found (-m and --no-vllm narrow the scope)" for scope in empty]
     if suites.outside_scope:
         result.facts["outside_scope"] = sorted(suites.outside_scope)
         result.scope += ", without " + " and ".join(sorted(reason.partition(":")[0] for reason in suites.outside_scope))

@@ -10,7 +10,7 @@ from samebits.core.verdict import Outcome, Status
 
 
 def speed_summary(outcomes: Iterable[Outcome]) -> list[dict[str, Any]]:
-    """A speedup is the peer's time over samebits' time, in the same run. Wrong results have no speed."""
+    """Returns the speedups, each a peer's time over samebits' time in this run. Wrong results are left out."""
     speedups: dict[tuple[str, str], list[float]] = {}
     for outcome in outcomes:
         if outcome.status is Status.PASS and (speed := outcome.facts.get("speed")):

@@ -1,4 +1,4 @@
-"""Runs `samebits card` on every card of a Ray cluster. This is the only module that imports Ray."""
+"""Runs `samebits card` on every GPU of a Ray cluster. This is the only module that imports Ray."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER":
 
 @contextmanager
 def private_start() -> Iterator[None]:
-    """For starting Ray nodes in this process, before Ray is imported.
+    """Keeps the Ray nodes that start inside it on this machine. Enter it before Ray is imported.
 
     Even with no dashboard and no statistics, Ray starts a process that asks the clouds' metadata addresses where it is.
     """
@@ -35,7 +35,7 @@ def private_start() -> Iterator[None]:
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """To the cluster at `address`, or to a local one of its own."""
+    """Connects to the cluster at `address`, or starts a local one."""
     quiet = {"log_to_driver": False, "logging_level": "error"}
     if address is None:
         with private_start():
@@ -58,7 +58,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 @dataclass
 class Member:
-    """One card, or on the CPU one node. In the end it has a receipt or a problem."""
+    """One GPU, or on the CPU one node. In the end it has a receipt or a problem."""
 
     name: str
     host: str
@@ -68,16 +68,13 @@ class Member:
 
 
 def _nodes() -> list[tuple[Member, int]]:
-    """Each living node, and how many cards it offers."""
+    """Returns each living node, and how many GPUs it offers."""
     import ray
 
+    living = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
     return [
-        (
-            Member(f"node-{node['NodeID'][:8]}", node["NodeManagerHostname"], node["NodeID"]),
-            int(node["Resources"].get("GPU", 0)),
-        )
-        for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])
-        if node["Alive"]
+        (Member(f"node-{key[:8]}", node["NodeManagerHostname"], key), int(node["Resources"].get("GPU", 0)))
+        for key, node in sorted(living.items())
     ]
 
 
@@ -87,19 +84,19 @@ def _pinned_to(member: Member, remote: Any) -> Any:
     return remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(member.node, soft=False)).remote()
 
 
-def hiding_cards(wait: float) -> list[Member]:
-    """Ray offers no GPU on a node whose driver is broken, and the fleet must not pass that node over."""
+def nodes_with_hidden_gpus(wait: float) -> list[Member]:
+    """Returns the nodes that may have a GPU that Ray does not offer, as happens with a broken driver."""
     import ray
 
     ask = ray.remote(num_cpus=0, max_retries=0)(has_nvidia_device)
-    asked = [(node, _pinned_to(node, ask)) for node, cards in _nodes() if not cards]
+    asked = [(node, _pinned_to(node, ask)) for node, gpus in _nodes() if not gpus]
     deadline, advice = time.monotonic() + wait, "with --device, the fleet does not ask"
     for node, answer in asked:
         try:
             if ray.get(answer, timeout=max(0, deadline - time.monotonic())):
                 node.problem = f"it has an NVIDIA device, but Ray offers no GPU there: check its driver ({advice})"
         except ray.exceptions.RayError as error:
-            node.problem = f"it did not say whether it has a card: {_cause(error)} ({advice})"
+            node.problem = f"it did not say whether it has a GPU: {_cause(error)} ({advice})"
     return [node for node, _ in asked if node.problem]
 
 
@@ -120,7 +117,7 @@ def members(device: str | None) -> tuple[str, list[Member]]:
 
 
 class _Runner:
-    """An actor, so that it holds its card until the whole fleet is done, and no card is given out twice."""
+    """An actor, so that it holds its GPU until the whole fleet is done, and no GPU is given out twice."""
 
     def ready(self) -> None:
         pass
@@ -147,7 +144,8 @@ def run_everywhere(
     actor = ray.remote(num_cpus=0, num_gpus=int(device != "cpu"), max_restarts=0)(_Runner)
     runners = [_pinned_to(member, actor) for member in found]
     waiting = {runner.ready.remote(): (member, runner, False) for member, runner in zip(found, runners, strict=True)}
-    started = time.monotonic()
+    started, too_slow = time.monotonic(), f"it did not end in {limit:g} s (--limit)"
+    busy = f"it is busy: Ray could not place a run on it in {wait:g} s (--wait)"
     while waiting:
         for done in ray.wait(list(waiting), timeout=0.5)[0]:
             member, runner, was_running = waiting.pop(done)
@@ -162,9 +160,6 @@ def run_everywhere(
                 waiting[runner.run.remote([*arguments, "--device", device])] = (member, runner, True)
         for call, (member, _, is_running) in list(waiting.items()):
             if time.monotonic() - started > (limit if is_running else wait):
-                late = f"it did not end in {limit:g} s (--limit)"
-                member.problem = (
-                    late if is_running else f"it is busy: Ray could not place a run on it in {wait:g} s (--wait)"
-                )
+                member.problem = too_slow if is_running else busy
                 del waiting[call]
         on_progress()

@@ -23,11 +23,10 @@ def check_fleet(
         raise InputError(f"the device must be cpu or cuda, not {device!r}")
     with cluster.connected(address):
         kind, members = cluster.members(device)
-        result.scope = (
-            f"{len(members)} {'node' if kind == 'cpu' else 'card'}{'s' * (len(members) != 1)} of a Ray cluster"
-        )
+        plural = "s" * (len(members) != 1)
+        result.scope = f"{len(members)} {'node' if kind == 'cpu' else 'GPU'}{plural} of a Ray cluster"
         result.gaps += ["the cluster has no GPU"] * (not members)
-        hiding = cluster.hiding_cards(wait) if device is None else []
+        hiding = cluster.nodes_with_hidden_gpus(wait) if device is None else []
         result.gaps += [f"{node.name}: {node.problem}" for node in hiding]
         for name, host in {member.name: member.host for member in members + hiding}.items():
             run.say(f"{name} is on {host}")  # only here: receipts name no host
@@ -53,7 +52,7 @@ def _gather(result: Result, member: Member) -> None:
     receipt = member.receipt or {"checks": [], "gaps": []}
     result.gaps += [f"{member.name}: {gap}" for gap in filter(None, [member.problem, *receipt["gaps"]])]
     for check in receipt["checks"]:
-        # The rest of the facts stay in the card's own receipt.
+        # The rest of the facts stay in the GPU's own receipt.
         facts = {key: value for key, value in check.get("facts", {}).items() if key in ("digest", "picture", "soak")}
         result.outcomes.append(Outcome(**check | {"group": f"{member.name}.{check['group']}", "facts": facts}))
 

@@ -1,4 +1,4 @@
-"""One exclusive lock for each card."""
+"""One exclusive lock for each GPU."""
 
 from __future__ import annotations
 
@@ -23,19 +23,19 @@ def lock_path(folder: Path, uuid: str) -> Path:
 
 @contextmanager
 def hold_lock(path: Path, inherited: int | None = None) -> Iterator[None]:
-    """Take the lock, or show that the descriptor `inherited` already holds it."""
+    """Takes the lock, or shows that the descriptor `inherited` already holds it."""
     descriptor = _open_for_all_users(path)
     try:
         if inherited is not None:
             _require_holder(inherited, descriptor, path)
         elif not _try_lock(descriptor, fcntl.LOCK_EX):
-            raise NotSolo(f"the card is busy: its lock {path.name} is held by {_holder(descriptor)}")
+            raise NotSolo(f"the GPU is busy: its lock {path.name} is held by {_holder(descriptor)}")
         yield
     finally:
         os.close(descriptor)
 
 
-def describe_process(pid: int) -> str:
+def name_process(pid: int) -> str:
     try:
         return f"process {pid} ({psutil.Process(pid).name()})"
     except (psutil.Error, ValueError):
@@ -64,12 +64,12 @@ def _require_holder(inherited: int, probe: int, path: Path) -> None:
     except (OSError, OverflowError):
         same_file = False
     if not same_file:
-        raise InputError(f"descriptor {inherited} is not open on the card's lock file, {path}")
+        raise InputError(f"descriptor {inherited} is not open on the GPU's lock file, {path}")
     # Locking through the descriptor would succeed on a free file too, so first show that it is taken.
     if _try_lock(probe, fcntl.LOCK_SH):
-        raise NotSolo(f"descriptor {inherited} does not hold the card's lock: nobody has locked it exclusively")
+        raise NotSolo(f"descriptor {inherited} does not hold the GPU's lock: nobody has locked it exclusively")
     if not _try_lock(inherited, fcntl.LOCK_EX):
-        raise NotSolo(f"descriptor {inherited} does not hold the card's lock: {_holder(probe)} does")
+        raise NotSolo(f"descriptor {inherited} does not hold the GPU's lock: {_holder(probe)} does")
 
 
 def _holder(descriptor: int) -> str:
@@ -77,5 +77,5 @@ def _holder(descriptor: int) -> str:
     with suppress(OSError):  # sandboxes may lack this table
         for fields in map(str.split, Path("/proc/locks").read_text().splitlines()):
             if fields[1] == "FLOCK" and fields[5].endswith(f":{status.st_ino}"):
-                return describe_process(int(fields[4]))
+                return name_process(int(fields[4]))
     return "a process that is not visible from here"

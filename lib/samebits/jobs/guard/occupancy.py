@@ -1,13 +1,13 @@
-"""Tells the run's own processes on a card from strangers."""
+"""Tells the run's own processes on a GPU from strangers."""
 
 from __future__ import annotations
 
 import os
 
-from samebits.jobs.guard.lock import NotSolo, describe_process
+from samebits.jobs.guard.lock import NotSolo, name_process
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # fixed by the kernel
-_BYTES_OF_A_CONTEXT = 128 << 20  # an idle card shows a few MiB, the smallest CUDA context several times this
+_BYTES_OF_A_CONTEXT = 128 << 20  # an idle GPU shows a few MiB, the smallest CUDA context several times this
 
 
 def in_host_pid_namespace() -> bool:
@@ -20,10 +20,10 @@ class Occupancy:
         self.pids_match = pids_match
 
     def require_idle(self, computing: set[int], unexplained_bytes: int, family: set[int]) -> None:
-        """Before the run starts CUDA, anything on the card is someone else's, whatever its number."""
+        """Refuses a GPU that is in use. Before the run starts CUDA, any process on it is someone else's."""
         _refuse(computing - family)
         if unexplained_bytes >= _BYTES_OF_A_CONTEXT:
-            raise NotSolo(f"the card is busy: a process not visible from here holds {unexplained_bytes >> 20:,} MiB")
+            raise NotSolo(f"the GPU is busy: a process not visible from here holds {unexplained_bytes >> 20:,} MiB")
 
     def require_no_strangers(self, computing: set[int], family: set[int]) -> None:
         self.pids_match = self.pids_match or bool(computing & family)
@@ -39,4 +39,4 @@ class Occupancy:
 
 def _refuse(strangers: set[int]) -> None:
     if strangers:
-        raise NotSolo(f"the card is busy: it is held by {', '.join(map(describe_process, sorted(strangers)))}")
+        raise NotSolo(f"the GPU is busy: it is held by {', '.join(map(name_process, sorted(strangers)))}")

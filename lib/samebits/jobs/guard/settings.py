@@ -23,9 +23,8 @@ class GuardSettings:
     cpu_affinity: Annotated[list[Count], Field(min_length=1)] | None = None
     nice: Annotated[int, Field(strict=True, ge=-20, le=19)] | None = None
     peak_resident_mib: Annotated[Count, Field(gt=0)] | None = None
-    lock_folder: Annotated[str, matching("/.*", "an absolute path")] = (
-        "/tmp"  # not $TMPDIR: all users of a GPU must meet at one file
-    )
+    # Not $TMPDIR: all users of a GPU must meet at one file.
+    lock_folder: Annotated[str, matching("/.*", "an absolute path")] = "/tmp"
 
 
 def read_settings(path: Path | None) -> GuardSettings:

@@ -1,4 +1,4 @@
-"""The solo guard: holds the card for a run, and watches the card and the pins while it lasts."""
+"""The solo guard: holds the GPU for a run, and watches the GPU and the pins while it lasts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from samebits.core.machine.identity import peak_resident_bytes
-from samebits.core.machine.nvml import Card, DriverError
+from samebits.core.machine.nvml import DriverError, Gpu
 from samebits.jobs.guard.lock import NotSolo, hold_lock, lock_path
 from samebits.jobs.guard.occupancy import Occupancy, in_host_pid_namespace
 from samebits.jobs.guard.settings import GuardSettings, read_settings
@@ -22,7 +22,7 @@ from samebits.jobs.guard.settings import GuardSettings, read_settings
 class Guard:
     def __init__(self, settings: GuardSettings, inherited_lock: int | None = None) -> None:
         self._settings, self._inherited_lock = settings, inherited_lock
-        self._card: Card | None = None
+        self._gpu: Gpu | None = None
         self._occupancy = Occupancy(in_host_pid_namespace())
         self._family_pids: set[int] = set()  # ever seen: the driver may list a child just after it has gone
         self._peak_resident_bytes = 0
@@ -35,32 +35,32 @@ class Guard:
 
     @contextmanager
     def holding(self, on_gpu: bool) -> Iterator[None]:
-        """Enter before anything starts CUDA. Without a GPU, only the pins apply."""
+        """Holds the GPU. Enter it before anything starts CUDA. Without a GPU, only the pins apply."""
         with ExitStack() as stack:
             try:
                 if on_gpu:
-                    self._take_card(stack)
+                    self._take_gpu(stack)
                 self.inspect()
                 yield
                 self.inspect()
             except DriverError as error:
-                raise NotSolo(f"the driver cannot say who is using the card: {error}") from error
+                raise NotSolo(f"the driver cannot say who is using the GPU: {error}") from error
 
-    def _take_card(self, stack: ExitStack) -> None:
+    def _take_gpu(self, stack: ExitStack) -> None:
         if (visible := torch.cuda.device_count()) != 1:
-            raise NotSolo(f"{visible} cards are visible, and a run takes exactly one: set CUDA_VISIBLE_DEVICES")
-        card, pinned = Card(), self._settings.uuid
-        if pinned is not None and pinned.lower().removeprefix("gpu-") != card.uuid.lower().removeprefix("gpu-"):
-            raise NotSolo(f"the visible card is {card.uuid}, and the pin asks for {pinned}")
-        stack.enter_context(hold_lock(lock_path(Path(self._settings.lock_folder), card.uuid), self._inherited_lock))
+            raise NotSolo(f"{visible} GPUs are visible, and a run takes exactly one: set CUDA_VISIBLE_DEVICES")
+        gpu, pinned = Gpu(), self._settings.uuid
+        if pinned is not None and pinned.lower().removeprefix("gpu-") != gpu.uuid.lower().removeprefix("gpu-"):
+            raise NotSolo(f"the visible GPU is {gpu.uuid}, and the pin asks for {pinned}")
+        stack.enter_context(hold_lock(lock_path(Path(self._settings.lock_folder), gpu.uuid), self._inherited_lock))
         self._family()
-        self._occupancy.require_idle(card.computing_pids(), card.unexplained_bytes(), self._family_pids)
-        self._card = card
+        self._occupancy.require_idle(gpu.computing_pids(), gpu.unexplained_bytes(), self._family_pids)
+        self._gpu = gpu
 
     def inspect(self) -> None:
-        """Raise NotSolo if a stranger is on the card or a pin is broken. Call it often."""
+        """Raises NotSolo if a stranger is on the GPU or a pin is broken. Call it often."""
         self._inspections += 1
-        computing = self._card.computing_pids() if self._card else set()
+        computing = self._gpu.computing_pids() if self._gpu else set()
         resident = 0
         for process in self._family():
             with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
@@ -92,6 +92,6 @@ class Guard:
         pins = {key: value for key, value in asdict(self._settings).items() if value is not None}
         del pins["lock_folder"]
         facts = {"pins": pins, "inspections": self._inspections, "peak_resident_bytes": self._peak_resident_bytes}
-        if self._card:
+        if self._gpu:
             facts |= {"lock": "taken" if self._inherited_lock is None else "inherited", "limit": self._occupancy.limit}
         return facts

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 import jinja2
@@ -23,6 +24,7 @@ def report_html(receipt: dict[str, Any]) -> bytes:
     by_group: dict[str, Counter[str]] = defaultdict(Counter)
     for check in checks:
         by_group[check["group"]][check["status"]] += 1
+    steps = [(facts["rms_steps"], check) for check, facts in with_facts if "rms_steps" in facts]
     page = _template().render(
         receipt=receipt,
         notable=notable,
@@ -30,11 +32,8 @@ def report_html(receipt: dict[str, Any]) -> bytes:
         groups=by_group,
         faults=[(check, facts) for check, facts in with_facts if "caught_by" in facts],
         timings=[(check, facts["timing"]) for check, facts in with_facts if "timing" in facts],
-        soak=_soak([facts["soak"] for _, facts in with_facts if "soak" in facts]),
-        steps=sorted(
-            ((facts["rms_steps"], check) for check, facts in with_facts if "rms_steps" in facts),
-            key=lambda row: -row[0],
-        ),
+        soak=soak_totals(facts for _, facts in with_facts),
+        steps=sorted(steps, key=lambda row: -row[0]),
         scores=_scores(receipt, with_facts),
         parities=_parities(with_facts),
     )
@@ -51,34 +50,31 @@ def _template() -> jinja2.Template:
 
 
 def _runs(line: str) -> list[tuple[int, int, int]]:
-    """The start, length and level of each run of cells in which something differs."""
-    runs, start = [], 0
-    for digit, cells in groupby(line):
-        length = len(list(cells))
-        runs += [(start, length, int(digit))] if digit in "123456789" else []
-        start += length
-    return runs
+    """Returns the start, length and level of each run of cells in which something differs."""
+    return [(run.start(), len(run[0]), int(run[1])) for run in re.finditer(r"([1-9])\1*", line)]
 
 
 def _bar(speedup: float) -> float:
-    """On a logarithmic scale from 1/16 to 256, in per cent."""
+    """Returns the speedup's place on a logarithmic scale from 1/16 to 256, in per cent."""
     return min(100, max(0, (math.log2(max(speedup, 1e-9)) + 4) * 100 / 12))
 
 
-def _soak(slices: list[dict[str, int]]) -> dict[str, int]:
-    totals = {key: sum(one[key] for one in slices) for key in ("passes", "bytes_checked", "wrong_bytes")}
-    return totals | {"bytes_held": slices[0]["bytes_held"]} if slices else {}
+def soak_totals(facts: Iterable[dict[str, Any]]) -> dict[str, int]:
+    """Returns the totals of a soak, from the facts of a run's checks. They are empty if it had no soak."""
+    stretches = [one["soak"] for one in facts if "soak" in one]
+    totals = {key: sum(one[key] for one in stretches) for key in ("passes", "bytes_checked", "wrong_bytes")}
+    return stretches[0] | totals if stretches else {}
 
 
 def _scores(receipt: dict[str, Any], with_facts: list[tuple[Any, Any]]) -> list[tuple[str, Any]]:
-    own = [(receipt["scope"], scores)] if (scores := receipt.get("replay", {}).get("scores")) else []
-    return own + [
-        (f"{check['group']}: {check['name']}", facts["scores"]) for check, facts in with_facts if "scores" in facts
-    ]
+    """Returns each table of acceptance with its title: that of `samebits replay`, and those of the suites' checks."""
+    titled = [(receipt["scope"], receipt.get("replay", {}))]
+    titled += [(f"{check['group']}: {check['name']}", facts) for check, facts in with_facts]
+    return [(title, facts["scores"]) for title, facts in titled if facts.get("scores")]
 
 
 def _parities(with_facts: list[tuple[Any, Any]]) -> dict[str, dict[str, Any]]:
-    """`samebits parity` has a check for each layer, and a suite's check holds a whole table."""
+    """Returns the tables of parity by title. `samebits parity` has a check for each row, and a suite one a table."""
     tables: dict[str, dict[str, Any]] = {}
     for check, facts in with_facts:
         if table := facts.get("parity"):

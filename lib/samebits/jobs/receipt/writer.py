@@ -39,10 +39,10 @@ class ReceiptWriter:
         for name in (*reversed(_FORMS), "benchmark.json"):
             (self.folder / name).unlink(missing_ok=True)
         if result.command == "fleet":
-            self._remove_earlier_cards()
+            self._remove_earlier_gpus()
         self.update(result)
 
-    def _remove_earlier_cards(self) -> None:
+    def _remove_earlier_gpus(self) -> None:
         """Only folders that a fleet named: a user's own `node-1` stays."""
         for folder in self.folder.glob("node-*/"):
             if re.fullmatch(r"node-[0-9a-f]{8}(-gpu\d+)?", folder.name):
@@ -71,7 +71,7 @@ class ReceiptWriter:
         write_json(self.folder / "benchmark.json", self._scrubber.facts(document | {"commit_info": {}}))
 
     def keep(self, name: str, receipt: dict[str, Any] | None) -> None:
-        """The files of one card of a fleet."""
+        """The files of one GPU of a fleet."""
         if receipt is not None:
             (self.folder / name).mkdir(exist_ok=True)
             _write_files(self.folder / name, receipt)

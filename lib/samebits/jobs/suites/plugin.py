@@ -35,7 +35,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def name_of(node_id: str) -> tuple[str, str]:
-    """`test_packing.py::test_codes[cuda]` -> the suite and the check."""
+    """Returns the suite and the check: `packing` and `codes[cuda]` for `test_packing.py::test_codes[cuda]`."""
     file, _, test = node_id.partition("::")
     return PurePath(file).stem.removeprefix("test_"), re.sub("^Test|(^|(?<=::))test_", "", test) or "collection"
 
@@ -61,7 +61,7 @@ class _Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        """Tests go to whichever run is free: a file at a time, and then those marked `spread`, a key at a time."""
+        """Runs the batches that no other session has claimed: whole files, then the tests of each `spread` key."""
         if not (claims := session.config.getoption("samebits_claims")):
             return None
         batches: dict[tuple[bool, str], list[pytest.Item]] = defaultdict(list)

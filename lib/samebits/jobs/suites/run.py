@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from _pytest.mark.expression import Expression  # pytest has no public parser of -k
+
 from samebits.core import paths
+from samebits.core.errors import InputError
 from samebits.core.verdict import OUTSIDE_SCOPE, Outcome, Result, Status
 from samebits.core.workers import Event, Worker, follow
 from samebits.jobs.suites.plugin import name_of, rerun_command
@@ -36,6 +40,8 @@ class PytestSession:
 
 @dataclass
 class SuiteRun:
+    """Pytest sessions that add their outcomes to one result. They exchange files through `scratch`."""
+
     result: Result
     scratch: Path
     timeout: float
@@ -60,7 +66,7 @@ class SuiteRun:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
         environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HYPOTHESIS_STORAGE_DIRECTORY": str(self.scratch)}
         environment.pop("PYTHONOPTIMIZE", None)  # it would strip assertions
-        environment.pop("TRITON_INTERPRET", None)  # the kernels must run on the card
+        environment.pop("TRITON_INTERPRET", None)  # the kernels must run on the GPU
         environment.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or Inductor starts an interpreter for each ISA
         environment |= _STEADY_HEAP | dict(session.variables)
         if session.threads:
@@ -96,9 +102,24 @@ class SuiteRun:
                 self._close(session, worker)
 
     def _close(self, session: PytestSession, worker: Worker) -> None:
+        """Fails the check that was running, or else the session itself, if its process ended too soon."""
         if session.running:
             rerun = rerun_command(session.running, session.on_gpu)
             self.result.outcomes.append(Outcome(*name_of(session.running), Status.FAIL, worker.cause_of_death(), rerun))
             session.reported.add(session.running)
         elif session.process is None or worker.exit_code not in _PYTEST_ENDED_NORMALLY:
             self.result.outcomes.append(Outcome("pytest", "runs to its end", Status.FAIL, worker.cause_of_death()))
+
+
+@contextmanager
+def suite_run(result: Result, timeout: float, on_tick: Callable[[], None] = lambda: None) -> Iterator[SuiteRun]:
+    """Yields a run of the shipped suites, with a scratch folder that lasts as long as the block."""
+    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
+        yield SuiteRun(result, Path(scratch), timeout, on_tick)
+
+
+def require_valid_filter(keyword: str) -> None:
+    try:
+        Expression.compile(keyword)
+    except Exception as error:  # its type differs between pytest's releases
+        raise InputError(f"-k {keyword!r} is not a pytest expression: {error}") from error
