@@ -83,7 +83,7 @@ def test_what_one_run_lacks_is_no_agreement(runs, change):
     [
         ("different commands", lambda r: r.update(command="check")),
         ("samebits.receipt/1", lambda r: r.update(schema="samebits.receipt/9")),
-        ("not a receipt", lambda r: r.update(machine=[1])),
+        ("cannot be used: machine", lambda r: r.update(machine=[1])),
     ],
 )
 def test_what_cannot_be_compared_is_refused(runs, words, change):

@@ -5,83 +5,93 @@ from __future__ import annotations
 import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from samebits.core.errors import InputError, some_of
-from samebits.core.files.documents import parse, read_document, validated
-from samebits.core.verdict import Outcome, Result, Status
+from samebits.core.errors import some_of
+from samebits.core.files.documents import validated
+from samebits.core.verdict import Outcome, Result, Status, Verdict
 
-Receipt = dict[str, Any]
 GROUP = "comparison"
 
 
 @dataclass(frozen=True)
-class _Check:
+class Check:
     group: str
     name: str
-    status: Literal["pass", "fail", "known-failure", "not-run"]
+    status: Status
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class _Required:
+class Machine:
+    card: dict[str, Any] | None = None
+    libraries: dict[str, str] = field(default_factory=dict)
+    cuda: str | None = None
+    processor: str | None = None
+    vector_instructions: str | None = None
+    system: str | None = None
+    python: str | None = None
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The parts of a receipt that are compared."""
+
     schema: Literal["samebits.receipt/1"]
-    verdict: Literal["pass", "fail", "incomplete"]
+    verdict: Verdict
     command: str
     scope: str
     ended: bool
-    checks: tuple[_Check, ...]
+    checks: tuple[Check, ...]
+    samebits: str | None = None
+    results_digest: str | None = None
+    seed: int | None = None
+    machine: Machine = Machine()
+    workers: dict[str, Any] = field(default_factory=dict)
+    source: dict[str, str] = field(default_factory=dict)
+    subjects: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def stack(self) -> dict[str, str]:
+        """Returns what could make two runs differ. A GPU's serial number could not."""
+        machine, gpu = self.machine, self.machine.card or {}
+        facts = {"card": gpu.get("name"), "driver": gpu.get("driver"), "samebits": self.samebits}
+        facts |= {key: value for key, value in vars(machine).items() if isinstance(value, str)}
+        facts |= {"threads": self.workers.get("threads_each"), "seed": self.seed} | machine.libraries
+        facts |= {f"{part} of samebits": digest[:12] for part, digest in self.source.items()}
+        facts |= {f"source of {name}": str(one.get("source"))[:12] for name, one in self.subjects.items()}
+        return {name: str(value) for name, value in facts.items() if value is not None}
+
+    @property
+    def ran(self) -> dict[str, Check]:
+        """Returns the checks that ran, by title."""
+        return {f"{check.group}: {check.name}": check for check in self.checks if check.status is not Status.NOT_RUN}
 
 
-def read_receipt(run: Path) -> Receipt:
-    path = run / "receipt.json" if run.is_dir() else run
-    receipt = parse(dict[str, Any], read_document(path), path)
-    try:
-        validated(_Required, receipt, "it")
-        _stack(receipt), [check.get("facts", {}).get("digest") for check in receipt["checks"]]
-    except (ValueError, AttributeError, TypeError) as error:
-        raise InputError(f"{path} is not a receipt that this samebits knows: {error}") from error
-    return receipt
-
-
-def _stack(receipt: Receipt) -> dict[str, str]:
-    """What could make two runs differ. A card's serial number could not."""
-    machine = receipt.get("machine") or {}
-    card = machine.get("card") or {}
-    facts = {"card": card.get("name"), "driver": card.get("driver"), "samebits": receipt.get("samebits")}
-    facts |= {key: machine.get(key) for key in ("cuda", "processor", "vector_instructions", "system", "python")}
-    facts |= {"threads": (receipt.get("workers") or {}).get("threads_each"), "seed": receipt.get("seed")}
-    facts |= machine.get("libraries") or {}
-    facts |= {f"{part} of samebits": digest[:12] for part, digest in (receipt.get("source") or {}).items()}
-    facts |= {f"source of {name}": str(one.get("source"))[:12] for name, one in (receipt.get("subjects") or {}).items()}
-    return {name: str(value) for name, value in facts.items() if value is not None}
-
-
-def compare(result: Result, receipts: Mapping[str, Receipt], *, digests_only: bool = False) -> None:
+def compare(result: Result, documents: Mapping[str, Any], *, digests_only: bool = False) -> None:
     """Adds an outcome for each check that two or more of the runs share, and the sections on runs and stacks."""
-    stacks = {name: _stack(receipt) for name, receipt in receipts.items()}
+    receipts = {name: validated(Receipt, document, name) for name, document in documents.items()}
+    stacks = {name: receipt.stack for name, receipt in receipts.items()}
     # Only a frozen digest is the same everywhere. Any other is expected again only on the same stack.
     alike = {
         name: json.dumps({k: v for k, v in stack.items() if k != "system"}, sort_keys=True)
         for name, stack in stacks.items()
     }
-    by_check: dict[str, dict[str, Any]] = defaultdict(dict)
+    by_check: dict[str, dict[str, Check]] = defaultdict(dict)
     for name, receipt in receipts.items():
-        for check in receipt["checks"]:
-            if check["status"] != Status.NOT_RUN:
-                by_check[f"{check['group']}: {check['name']}"][name] = check
+        for title, check in receipt.ran.items():
+            by_check[title][name] = check
 
     outvoted: Counter[str] = Counter()
     departures: dict[str, list[tuple[str, str]]] = {name: [] for name in receipts}
     for title, checks in by_check.items():
         classes: dict[str, dict[str, str]] = defaultdict(dict)
         for name, check in checks.items():
-            classes["status"][name] = check["status"]
-            if digest := (facts := check.get("facts", {})).get("digest"):
-                classes[stacks[name].get("fixtures of samebits", "") if "frozen" in facts else alike[name]][name] = (
-                    f"digest {str(digest)[:16]}"
-                )
+            classes["status"][name] = check.status
+            if digest := check.facts.get("digest"):
+                peers = stacks[name].get("fixtures of samebits", "") if "frozen" in check.facts else alike[name]
+                classes[peers][name] = f"digest {str(digest)[:16]}"
         splits = {kind: _by_value(values) for kind, values in classes.items() if len(set(values.values())) > 1}
         for most, *others in splits.values():
             for value, names in others:
@@ -96,8 +106,8 @@ def compare(result: Result, receipts: Mapping[str, Receipt], *, digests_only: bo
     groups = list(dict.fromkeys(tuple(found) for found in sorted(departures.values(), key=len)))
     result.facts["runs"] = [
         {
-            "name": name, "verdict": receipt["verdict"], "group": groups.index(tuple(departures[name])) + 1,
-            "odd": name in outvoted, "machine": _machine(receipt), "results_digest": receipt.get("results_digest"),
+            "name": name, "verdict": receipt.verdict, "group": groups.index(tuple(departures[name])) + 1,
+            "odd": name in outvoted, "machine": _device_name(receipt.machine), "results_digest": receipt.results_digest,
         }
         for name, receipt in receipts.items()
     ]  # fmt: skip
@@ -105,21 +115,19 @@ def compare(result: Result, receipts: Mapping[str, Receipt], *, digests_only: bo
 
 
 def gaps_between(receipts: Mapping[str, Receipt]) -> list[str]:
-    """A check that one run has and another of the same scope and suites lacks was not compared."""
-    gaps = [f"{name} never ended" for name, receipt in receipts.items() if not receipt["ended"]]
-    expected: dict[str, set[str]] = defaultdict(set)
-    kinds = {name: json.dumps([one["scope"], _stack(one).get("suites of samebits")]) for name, one in receipts.items()}
+    """Returns a gap for each run that never ended, or that lacks a check of another with its scope and suites."""
+    gaps = [f"{name} never ended" for name, receipt in receipts.items() if not receipt.ended]
     for name, receipt in receipts.items():
-        expected[kinds[name]] |= {f"{check['group']}: {check['name']}" for check in receipt["checks"]}
-    for name, receipt in receipts.items():
-        ran = {f"{check['group']}: {check['name']}" for check in receipt["checks"] if check["status"] != Status.NOT_RUN}
-        if lacking := sorted(expected[kinds[name]] - ran):
+        kind = receipt.scope, receipt.source.get("suites")
+        peers = [one for one in receipts.values() if (one.scope, one.source.get("suites")) == kind]
+        expected = {f"{check.group}: {check.name}" for peer in peers for check in peer.checks}
+        if lacking := sorted(expected - receipt.ran.keys()):
             gaps.append(f"{name} did not run {some_of(lacking)}")
     return gaps
 
 
 def _by_value(values: Mapping[str, str]) -> list[tuple[str, list[str]]]:
-    """The most common first."""
+    """Returns each value with the runs that have it, the most common first."""
     return [
         (value, [name for name in values if values[name] == value])
         for value, _ in Counter(values.values()).most_common()
@@ -135,7 +143,6 @@ def _changes(stacks: Mapping[str, dict[str, str]]) -> dict[str, dict[str, str]]:
     return changes
 
 
-def _machine(receipt: Receipt) -> str:
-    machine = receipt.get("machine") or {}
-    card = machine.get("card") or {}
-    return " ".join(str(card[key]) for key in ("name", "uuid") if key in card) or str(machine.get("processor", ""))
+def _device_name(machine: Machine) -> str:
+    gpu = machine.card or {}
+    return " ".join(str(gpu[key]) for key in ("name", "uuid") if key in gpu) or machine.processor or ""

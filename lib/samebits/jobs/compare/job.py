@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from samebits.core.errors import InputError
+from samebits.core.files.documents import parse, read_document
 from samebits.core.verdict import Result
 from samebits.jobs.compare import comparison
 
@@ -18,8 +19,9 @@ def require_apart(runs: list[Path], out: Path) -> None:
 def compare_runs(result: Result, runs: list[Path]) -> None:
     if len({run.resolve() for run in runs}) < max(2, len(runs)):
         raise InputError("compare takes two or more different runs")
-    receipts = {name: comparison.read_receipt(run) for name, run in zip(_names(runs), runs, strict=True)}
-    if len(commands := {receipt["command"] for receipt in receipts.values()}) > 1:
+    files = {name: run / "receipt.json" if run.is_dir() else run for name, run in zip(_names(runs), runs, strict=True)}
+    receipts = {name: parse(comparison.Receipt, read_document(file), file) for name, file in files.items()}
+    if len(commands := {receipt.command for receipt in receipts.values()}) > 1:
         raise InputError(f"these are receipts of different commands: {', '.join(sorted(commands))}")
     comparison.compare(result, receipts)
     result.gaps += comparison.gaps_between(receipts)
