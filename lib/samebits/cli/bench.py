@@ -25,7 +25,7 @@ def bench(
     lock_fd: options.LockDescriptor = None,
     timeout: options.Timeout = 600,
 ) -> None:
-    """Time the benchmarks, and fail on a regression against this card model's baseline."""
+    """Time the benchmarks, and fail on a regression against this GPU model's baseline."""
     with judging("bench", file or "samebits' own benchmarks", out, "timing") as run:
         from samebits.jobs.bench import job
         from samebits.jobs.guard.solo import Guard

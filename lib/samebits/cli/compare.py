@@ -18,7 +18,7 @@ def compare(
     ],
     out: options.Out = Path("reports/compare"),
 ) -> None:
-    """Show which results changed between receipts, beside what changed in card, driver and libraries."""
+    """Show which results changed between receipts, beside what changed in GPU, driver and libraries."""
     from samebits.jobs.compare import job
 
     with refusing_bad_input():

@@ -17,7 +17,7 @@ _Listing = list[tuple[str, str, StoredTensor]]  # file, tensor name, place
 
 
 def diff(actual: Path, expected: Path, progress: Callable[[int, int], None]) -> Iterator[Outcome]:
-    """One outcome per tensor. `progress` is told the bytes done and the bytes in all."""
+    """Yields one outcome for each tensor. `progress` is told the bytes done and the bytes in all."""
     listings = _list_tensors(actual), _list_tensors(expected)
     # Tensors pair by name, so that sharding does not matter; a name that repeats pairs by file as well.
     repeated = {name for listing in listings for name, n in Counter(name for _, name, _ in listing).items() if n > 1}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -66,9 +67,8 @@ def parse(kind: type[Record], content: bytes, path: Path) -> Record:
     except ValueError as error:
         raise InputError(f"{path} cannot be used: {error}") from error
     # A format's default version is for writing: a document that is read must state its own.
-    return validated(
-        kind, {"schema": None} | document if hasattr(kind, "schema") and type(document) is dict else document, path
-    )
+    versioned = hasattr(kind, "schema") and type(document) is dict
+    return validated(kind, {"schema": None} | document if versioned else document, path)
 
 
 def validated(kind: type[Record], value: object, source: object) -> Record:
@@ -80,6 +80,13 @@ def validated(kind: type[Record], value: object, source: object) -> Record:
         field = ".".join(map(str, first["loc"])) or "the document"
         problem = "there is no such setting" if first["type"] == "unexpected_keyword_argument" else first["msg"]
         raise InputError(f"{source} cannot be used: {field}: {problem}") from None
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns a JSON object's pairs as a dict, and refuses a repeated key. It is an `object_pairs_hook`."""
+    if len(entries := dict(pairs)) < len(pairs):
+        raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return entries
 
 
 def _require_shallow(document: object) -> None:

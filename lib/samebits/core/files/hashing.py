@@ -23,18 +23,18 @@ def file_digest(path: Path) -> str:
 
 
 def files_digest(files: Mapping[str, Path]) -> str:
-    """One digest over the given names and the contents of their files."""
+    """Returns one digest over the given names and the contents of their files."""
     return listing_digest(dict(zip(files, on_all_cores(file_digest, files.values()), strict=True)))
 
 
 def listing_digest(digests: Mapping[str, str]) -> str:
-    """The SHA-256 of what `sha256sum` prints for these names, in sorted order."""
+    """Returns the SHA-256 of what `sha256sum` prints for these names, in sorted order."""
     listing = "".join(f"{digests[name]}  {name}\n" for name in sorted(digests))
     return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
 
 
 def read_verified(folder: Path, listed: StoredFile) -> memoryview:
-    """The very bytes that were hashed, so nothing can change between the check and the use."""
+    """Returns a listed file's bytes. They are read once, so they cannot change between the hashing and their use."""
     import numpy as np
 
     path = folder / listed.name
@@ -53,6 +53,6 @@ def read_verified(folder: Path, listed: StoredFile) -> memoryview:
 
 
 def on_all_cores(work: Callable[[Item], Answer], items: Iterable[Item]) -> Iterator[Answer]:
-    """Like `map`, for work that releases the interpreter's lock, as hashing does."""
+    """Maps `work` over threads. It is for work that releases the interpreter's lock, as hashing does."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         yield from pool.map(work, items)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.core.errors import InputError
-from samebits.core.files.documents import MAX_BYTES
+from samebits.core.files.documents import MAX_BYTES, without_repeats
 
 DEFAULT_LABEL = "default"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -62,10 +62,7 @@ def _from_json(where: str, number: int, line: str) -> Prompt:
 
 
 def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    named = [(key.strip().lower(), value) for key, value in pairs]
-    fields = dict(named)
-    if len(fields) < len(named):
-        raise ValueError("a key appears twice")
+    fields = without_repeats([(key.strip().lower(), value) for key, value in pairs])
     return {_SPELLINGS[key]: fields[key] for key in _SPELLINGS if key in fields} | fields
 
 

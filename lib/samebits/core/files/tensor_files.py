@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +19,7 @@ from samebits.core.bits.digest import start_digest
 from samebits.core.bits.elements import word_dtype
 from samebits.core.bits.pieces import PIECE_BYTES
 from samebits.core.errors import InputError
-from samebits.core.files.documents import parse, read_document
+from samebits.core.files.documents import parse, read_document, without_repeats
 from samebits.core.files.hashing import CACHED_BYTES
 
 INDEX = "model.safetensors.index.json"
@@ -48,7 +47,7 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def pieces(self, piece_bytes: int = PIECE_BYTES) -> Iterator[torch.Tensor]:
-        """Its words in order. Each piece is overwritten by the next."""
+        """Yields its elements in order, as integers of their width. Each piece is overwritten by the next."""
         buffer = torch.empty(min(self.nbytes, piece_bytes), dtype=torch.uint8)
         with self.path.open("rb") as file:
             file.seek(self.offset)
@@ -70,7 +69,7 @@ class StoredTensor:
         return StoredTensor(self.path, self.dtype, shape, self.offset + start * row_bytes)
 
     def digest(self) -> str:
-        """What `tensor_digest` gives for the tensor itself."""
+        """Returns what `tensor_digest` gives for the tensor itself."""
         digest = start_digest(self.dtype, self.shape)
         for piece in self.pieces(4 * CACHED_BYTES):
             digest.update(piece.numpy().data)
@@ -78,12 +77,12 @@ class StoredTensor:
 
 
 def read_header(path: Path, file: BinaryIO) -> dict[str, StoredTensor]:
-    """The tensors of an open file, once they are known to fill it exactly."""
+    """Returns where the tensors of an open file lie, and refuses a file that they do not fill exactly."""
     return _parse_header(path, os.fstat(file.fileno()).st_size, lambda count: os.pread(file.fileno(), count, 0))[0]
 
 
 def tensors_in(path: Path, content: memoryview) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The tensors of a file that is already in memory, as views where they are aligned, and its metadata."""
+    """Returns the tensors and the metadata of a file that is in memory. Aligned tensors are views of `content`."""
     stored, metadata = _parse_header(path, len(content), lambda count: bytes(content[:count]))
     whole, tensors = torch.frombuffer(content, dtype=torch.uint8), {}
     for name, tensor in stored.items():
@@ -107,7 +106,7 @@ def _parse_header(
     if 8 + length > size:
         raise InputError(f"{path} is truncated: it ends inside its header")
     try:
-        header = json.loads(first_bytes(8 + length)[8:], object_pairs_hook=_without_repeats)
+        header = json.loads(first_bytes(8 + length)[8:], object_pairs_hook=without_repeats)
         metadata = dict(header.pop("__metadata__", None) or {})
         tensors = {name: _stored_tensor(path, name, entry, 8 + length) for name, entry in header.items()}
     except (ValueError, TypeError, KeyError, RecursionError) as error:
@@ -122,13 +121,6 @@ def _parse_header(
         problem = "is truncated" if size < end else "has bytes after its last tensor"
         raise InputError(f"{path} {problem}: its header describes {end:,} bytes, and it holds {size:,}")
     return tensors, metadata
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries = dict(pairs)
-    if len(entries) < len(pairs):
-        raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r} appears twice")
-    return entries
 
 
 def _stored_tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> StoredTensor:
@@ -156,7 +148,7 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def tensor_files(folder: Path, *, recursive: bool = False) -> list[Path]:
-    """The folder's safetensors files. Hidden ones, such as macOS's `._` companions, are passed over."""
+    """Returns the folder's safetensors files. Hidden ones, such as macOS's `._` companions, are passed over."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     found = []

@@ -1,4 +1,4 @@
-"""The regression gate: each benchmark's ratio to its yardstick, against the baseline of this card model."""
+"""The regression gate: each benchmark's ratio to its yardstick, against the baseline of this GPU or processor model."""
 
 from __future__ import annotations
 
@@ -56,9 +56,9 @@ def read_baseline(path: Path, model: str) -> Baseline | None:
 
 
 def timing_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> dict[str, float]:
-    """From blocks of (subject, yardstick) times: their ratio, and the standard error of its logarithm.
+    """Returns the ratio of the subject's time to the yardstick's, and the standard error of its logarithm.
 
-    Neighbours only ever add time, and not to both alike, so each side counts with its quiet moments.
+    Other processes only ever add time, and not to both sides alike, so each side counts with its 1st percentile.
     """
 
     def quiet(some: Sequence[Sequence[tuple[float, float]]]) -> list[float]:
@@ -71,7 +71,7 @@ def timing_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> dict[str, floa
 
 
 def pooled(runs: Sequence[Result]) -> Result:
-    """All that several processes measured. What went wrong in any one of them stands."""
+    """Returns one result for what several processes measured. A failure in any one of them stands."""
     result = Result("bench", runs[0].scope, gaps=list(dict.fromkeys(gap for run in runs for gap in run.gaps)))
     for name in dict.fromkeys(name for run in runs for name in run.checks):
         absent = Outcome(GROUP, name, Status.NOT_RUN, "one of the processes did not measure it")
@@ -84,9 +84,10 @@ def pooled(runs: Sequence[Result]) -> Result:
 
 
 def _medians(timings: Sequence[dict[str, float]]) -> dict[str, float]:
-    """Of the quieter half, which the yardstick chooses: the subject's own time must have no say in what counts.
+    """Returns the medians of the half of the processes in which the yardstick was fastest.
 
-    A neighbour can outlast several processes. The spread is scaled as a normal law's standard deviation.
+    A busy neighbour can outlast several processes, and the subject's own time must have no say in which of them count.
+    The factor 1.48 makes a median deviation comparable to a standard deviation.
     """
     quiet = sorted(timings, key=lambda timing: timing["yardstick_seconds"])[: len(timings) // 2 + 1]
     medians = {key: statistics.median(timing[key] for timing in quiet) for key in quiet[0]}
@@ -95,7 +96,7 @@ def _medians(timings: Sequence[dict[str, float]]) -> dict[str, float]:
 
 
 def entries_of(result: Result) -> dict[str, Entry]:
-    """From a pooled result that passed."""
+    """Returns the baseline's entries for a pooled result that passed."""
     keys = ("ratio", "spread", "seconds", "yardstick_seconds")
     return {one.name: Entry(**{key: one.facts["timing"][key] for key in keys}) for one in result.outcomes}
 
@@ -114,7 +115,7 @@ def gated(measure: Callable[[], Result], baseline: Baseline | None) -> Result:
 
 
 def judged(outcomes: list[Outcome], baseline: Baseline | None) -> list[Outcome]:
-    """A benchmark passes only if it is surely within the margin of its entry, and every entry was measured."""
+    """Returns the outcomes, each held to its entry, and one that did not run for each entry that none measured."""
     entries = {} if baseline is None else baseline.entries
     for outcome in outcomes:
         if outcome.status is Status.PASS:

@@ -38,11 +38,10 @@ def bench(
     baseline = None if accept else gate.read_baseline(path, model)
     one_run = partial(measure, file, kind, timeout, run.tick, run.writer)
     with run.guarded(guard, on_gpu=kind != "cpu"):
-        measured = (
-            gate.pooled([one_run() for _ in range(_RUNS_OF_A_BASELINE[kind])])
-            if accept
-            else gate.gated(one_run, baseline)
-        )
+        if accept:
+            measured = gate.pooled([one_run() for _ in range(_RUNS_OF_A_BASELINE[kind])])
+        else:
+            measured = gate.gated(one_run, baseline)
         result.outcomes, result.gaps = measured.outcomes, result.gaps + measured.gaps
     options = ["--device", kind, "--baselines", str(baselines)]
     for outcome in result.failures:
@@ -69,9 +68,8 @@ def measure(
         arguments = ["--samebits-benchmarks", file or str(paths.FIXTURES / "benchmarks.py"), device]
         # One thread: on shared cores, several wait for each other at random.
         session = PytestSession([*arguments, f"--benchmark-json={timings}"], device != "cpu", threads=1, file="gate.py")
-        SuiteRun(result, Path(scratch), timeout, lambda: tick(len(result.outcomes), len(session.collected))).run(
-            session
-        )
+        suite = SuiteRun(result, Path(scratch), timeout, lambda: tick(len(result.outcomes), len(session.collected)))
+        suite.run(session)
         if writer:
             writer.keep_benchmarks(timings)
     for outcome in result.outcomes:

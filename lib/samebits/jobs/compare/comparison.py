@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -74,16 +73,13 @@ def compare(result: Result, documents: Mapping[str, Any], *, digests_only: bool 
     receipts = {name: validated(Receipt, document, name) for name, document in documents.items()}
     stacks = {name: receipt.stack for name, receipt in receipts.items()}
     # Only a frozen digest is the same everywhere. Any other is expected again only on the same stack.
-    alike = {
-        name: json.dumps({k: v for k, v in stack.items() if k != "system"}, sort_keys=True)
-        for name, stack in stacks.items()
-    }
+    alike = {name: repr(sorted((stack | {"system": ""}).items())) for name, stack in stacks.items()}
     by_check: dict[str, dict[str, Check]] = defaultdict(dict)
     for name, receipt in receipts.items():
         for title, check in receipt.ran.items():
             by_check[title][name] = check
 
-    outvoted: Counter[str] = Counter()
+    outvoted: set[str] = set()
     departures: dict[str, list[tuple[str, str]]] = {name: [] for name in receipts}
     for title, checks in by_check.items():
         classes: dict[str, dict[str, str]] = defaultdict(dict)
@@ -98,7 +94,7 @@ def compare(result: Result, documents: Mapping[str, Any], *, digests_only: bool 
                 outvoted.update(names if len(most[1]) > sum(len(group) for _, group in others) else [])
                 for name in names:
                     departures[name].append((title, value))
-        shown = [split for kind, split in splits.items() if not (digests_only and "status" in splits)]
+        shown = [] if digests_only and "status" in splits else list(splits.values())
         if shown or (len(checks) > 1 and not digests_only):
             lines = [f"{value}: {some_of(names)}" for split in shown for value, names in split]
             result.outcomes.append(Outcome(GROUP, title, Status.FAIL if shown else Status.PASS, "\n".join(lines)))
@@ -128,10 +124,8 @@ def gaps_between(receipts: Mapping[str, Receipt]) -> list[str]:
 
 def _by_value(values: Mapping[str, str]) -> list[tuple[str, list[str]]]:
     """Returns each value with the runs that have it, the most common first."""
-    return [
-        (value, [name for name in values if values[name] == value])
-        for value, _ in Counter(values.values()).most_common()
-    ]
+    commonest = Counter(values.values()).most_common()
+    return [(value, [name for name in values if values[name] == value]) for value, _ in commonest]
 
 
 def _changes(stacks: Mapping[str, dict[str, str]]) -> dict[str, dict[str, str]]:

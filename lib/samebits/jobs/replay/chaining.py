@@ -6,7 +6,7 @@ import numpy as np
 
 
 def free_running(survival: np.ndarray) -> tuple[float, float]:
-    """survival [anchors, depth] of one sequence at stride 1 -> the expected accepted drafts, and the expected rounds.
+    """Returns the expected accepted drafts and rounds of one sequence, from its survival [anchors, depth] at stride 1.
 
     A round at anchor P that accepts a drafts emits a + 1 tokens, so the next is at P + a + 1.
     """

@@ -110,11 +110,8 @@ class FunctionDrafter:
         except (Exception, SystemExit) as error:
             raise DrafterFault(f"the drafter raised {type(error).__name__}") from error  # its text may hold tokens
         parts = emitted if isinstance(emitted, tuple | list) else [emitted]
-        if (
-            len(parts) > 2
-            or not all(isinstance(part, torch.Tensor) and part.shape[:-1] == shape for part in parts)
-            or not parts
-        ):
+        fitting = all(isinstance(part, torch.Tensor) and part.shape[:-1] == shape for part in parts)
+        if len(parts) not in (1, 2) or not fitting:
             raise DrafterFault(f"the drafter must return logits {[*shape, 'V']}, or ids and counts {[*shape, 'k']}")
         if len(parts) == 2:
             return self._checked(parts[0].to(device), parts[1].to(device))
@@ -137,21 +134,19 @@ class FunctionDrafter:
 
 
 class ModelDrafter:
-    """Its logits depend on the position alone, so it reads each sequence once, whatever the stride and depth."""
+    """A Hugging Face model. Its logits depend on the position alone, so it reads each sequence once."""
 
     def __init__(self, drafter: Pretrained, target: Target) -> None:
         _require_vocabulary(drafter.vocab_size, target)
         if target.tokenizer not in (None, drafter.tokenizer_digest):
             raise InputError(f"{drafter.name} has another vocabulary: its tokens are not those of {target.name}")
         self._drafter = drafter
-        self._reading: _Reading | None = None
+        self._sequence: SequenceData | None = None  # the one that `_selected` is of
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        model = self._drafter.model
-        settings = {
-            key: value for key, value in model.config.to_dict().items() if key[0] != "_" and "version" not in key
-        }
+        model, config = self._drafter.model, self._drafter.model.config.to_dict()
+        settings = {key: value for key, value in config.items() if key[0] != "_" and "version" not in key}
         return {
             "name": self._drafter.name,
             "weights": tensor_digest(*model.state_dict().values()),
@@ -159,27 +154,21 @@ class ModelDrafter:
         }
 
     def select(self, anchors: Anchors) -> Selection:
-        if self._reading is None or self._reading.sequence != anchors.sequence:
-            if (limit := self._drafter.max_positions) and anchors._info.length - 1 > limit:
-                raise InputError(f"sequence {anchors.sequence} is longer than the drafter's {limit:,} positions")
-            self._reading = _Reading(self._drafter, anchors)
+        if self._sequence is not anchors._data:
+            self._sequence, self._selected = anchors._data, self._read(anchors)
         rows = anchors._seen - anchors._info.gen_start
-        return Selection(*(part[rows] for part in self._reading.parts))
+        return Selection(*(part[rows] for part in self._selected))
 
-
-class _Reading:
-    """A model's selection after each generated token of one sequence."""
-
-    def __init__(self, drafter: Pretrained, anchors: Anchors) -> None:
+    def _read(self, anchors: Anchors) -> list[torch.Tensor]:
+        """Returns the parts of the model's selection after each generated token of the sequence."""
+        if (limit := self._drafter.max_positions) and anchors._info.length - 1 > limit:
+            raise InputError(f"sequence {anchors.sequence} is longer than the drafter's {limit:,} positions")
         tokens, gen_start = anchors._data.tokens[None, :-1].to(anchors.positions.device).long(), anchors._info.gen_start
         cache, selections = None, []
         for start in range(0, tokens.shape[1], _TOKENS_AT_ONCE):
             chunk = tokens[:, start : start + _TOKENS_AT_ONCE]
             wanted = min(chunk.shape[1], start + chunk.shape[1] - gen_start)
-            output, cache = drafter.read(chunk, cache, max(1, wanted))
+            output, cache = self._drafter.read(chunk, cache, max(1, wanted))
             if wanted > 0:
                 selections.append(select_from(output.logits[0, -wanted:], anchors.top_k, anchors.temperature))
-        self.sequence = anchors.sequence
-        self.parts = [
-            torch.cat(part) for part in zip(*(vars(selection).values() for selection in selections), strict=True)
-        ]
+        return [torch.cat(part) for part in zip(*(vars(selection).values() for selection in selections), strict=True)]

@@ -41,13 +41,7 @@ class TargetRows:
 
     @classmethod
     def of(cls, data: SequenceData, device: torch.device | str) -> TargetRows:
-        top_masses = (portable_exp(data.top_logprobs.to(device).double()) * FINE).long()
         tokens = data.tokens[len(data.tokens) - len(data.logprobs) :].to(device).long()
+        of_tokens, of_top = (portable_exp(part.to(device).double()) for part in (data.logprobs, data.top_logprobs))
         residuals = (data.residuals.to(device).double() * FINE).long()
-        return cls(
-            tokens,
-            portable_exp(data.logprobs.to(device).double()),
-            data.top_ids.to(device).long(),
-            top_masses,
-            residuals,
-        )
+        return cls(tokens, of_tokens, data.top_ids.to(device).long(), (of_top * FINE).long(), residuals)

@@ -99,7 +99,7 @@ def _changes(before: dict[str, Any], after: dict[str, Any], absent: object) -> I
 
 
 def paired_difference(frozen: Frozen, scores: Sequence[RequestScore], cluster_of: dict[int, int]) -> dict[str, Any]:
-    """Accepted drafts per anchor, now less frozen, on the same population."""
+    """Returns, for each arm, how many more drafts per anchor are accepted now. The populations must be the same."""
     anchors = np.array([len(score.request.anchors) for score in scores])
     before = np.array([[getattr(request, arm) for arm in ARMS] for request in frozen.requests])
     now = np.array([score.accepted for score in scores]) / anchors[:, None]

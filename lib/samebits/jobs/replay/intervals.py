@@ -11,7 +11,7 @@ _PICKS_AT_ONCE = 1 << 18
 
 
 def estimates(sums: np.ndarray, weights: np.ndarray, clusters: np.ndarray) -> list[dict[str, float | None]]:
-    """sums [n, figures], weights [n] and clusters [n] -> for each figure its mean and 95% interval.
+    """Returns each figure's mean and 95% interval, from sums [n, figures], weights [n] and clusters [n].
 
     One cluster gives no interval.
     """

@@ -42,12 +42,11 @@ def replay(
         return
     with run.guarded(guard, on_gpu=device != "cpu"):
         try:
-            scoring = Replay(
-                opened, population, split, policy, load_drafter(drafter, opened.manifest.target, device, dtype)
-            )
+            loaded = load_drafter(drafter, opened.manifest.target, device, dtype)
+            scoring = Replay(opened, population, split, policy, loaded)
             frozen = scoring.run(result, device, batch_size, limit=limit, against=earlier, progress=run.tick)
         except torch.OutOfMemoryError:
-            result.gaps.append("the card ran out of memory: lower --batch-size")
+            result.gaps.append("the GPU ran out of memory: lower --batch-size")
             return
     run.record_processes([describe_process()])
     if freeze and frozen and result:

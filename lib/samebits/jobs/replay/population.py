@@ -26,7 +26,7 @@ class Request:
 
     @property
     def contexts(self) -> np.ndarray:
-        """For each anchor, its place in CONTEXTS, by the P + 2 tokens that the drafter has seen."""
+        """Returns each anchor's place in CONTEXTS, by the P + 2 tokens that the drafter has seen."""
         return np.searchsorted(CONTEXT_LIMITS, np.asarray(self.anchors) + 2, side="right")
 
 
@@ -60,12 +60,10 @@ class Population:
 
     @property
     def digest(self) -> str:
-        """Over the anchors in order: each one's sequence, by the digest of its tokens, its position and the depth."""
+        """Returns a digest of the anchors in order: of each one's tokens, its position and the depth."""
         digest = hashlib.sha256()
-        for request in self.requests:
-            digest.update(
-                "".join(f"{request.info.tokens_sha256} {at} {self.depth}\n" for at in request.anchors).encode()
-            )
+        for one in self.requests:
+            digest.update("".join(f"{one.info.tokens_sha256} {at} {self.depth}\n" for at in one.anchors).encode())
         return digest.hexdigest()
 
     @property
@@ -79,7 +77,7 @@ class Population:
 
 
 def clusters_of(infos: Sequence[SequenceInfo]) -> dict[int, int]:
-    """Sequence id -> cluster. Sequences that share a source, directly or through others, are in one."""
+    """Returns each sequence's cluster, by id. Sequences that share a source, even through others, are in one."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 

@@ -10,15 +10,9 @@ from typing import Any
 from samebits.core.errors import DamagedData
 from samebits.core.verdict import Outcome, Result, Status
 from samebits.jobs.capture.store import Capture
+from samebits.jobs.replay import freezing
 from samebits.jobs.replay.drafters import Drafter, DrafterFault
-from samebits.jobs.replay.freezing import (
-    Frozen,
-    FrozenPopulation,
-    Identities,
-    identity_changes,
-    paired_difference,
-    population_changes,
-)  # fmt: skip
+from samebits.jobs.replay.freezing import Frozen, FrozenPopulation, Identities
 from samebits.jobs.replay.population import Population, clusters_of
 from samebits.jobs.replay.scoring import Policy, Scorer
 from samebits.jobs.replay.summary import q_digest, summarize
@@ -44,7 +38,7 @@ class Replay:
         against: Frozen | None = None,
         progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Frozen | None:
-        """Fills in `result`. Gives what --freeze records, if the whole population was scored."""
+        """Fills in `result`, and returns what --freeze records, if the whole population was scored."""
 
         def judge(name: str, problem: str = "") -> None:
             result.outcomes.append(Outcome("replay", name, Status.FAIL if problem else Status.PASS, problem))
@@ -55,29 +49,26 @@ class Replay:
         )
         facts: dict[str, Any] = {"population": asdict(population), "identities": asdict(identities)}
         result.facts["replay"] = facts
-        differences = population_changes(against.population, population) if against else []
+        differences = freezing.population_changes(against.population, population) if against else []
         if against:
-            facts["against"] = {"changed": (changed := identity_changes(against.identities, identities))}
+            facts["against"] = {"changed": (changed := freezing.identity_changes(against.identities, identities))}
             judge("the population is the frozen one", "\n".join(differences + changed) if differences else "")
         if not population.anchors:
             result.gaps.append(
                 f"no anchors: all {population.too_short} sequences are too short for depth {self.policy.depth}"
             )
             return None
-        if limit is not None:
-            result.gaps.append(f"--limit allowed {min(limit, population.anchors):,} of {population.anchors:,} anchors")
-
-        requests = list(self.population.first(limit or population.anchors))
         total, facts["anchors_scored"] = min(limit or population.anchors, population.anchors), 0
+        if limit is not None:
+            result.gaps.append(f"--limit allowed {total:,} of {population.anchors:,} anchors")
 
         def on_batch(anchors: int) -> None:
             facts["anchors_scored"] += anchors
             progress(facts["anchors_scored"], total)
 
         try:
-            scores = list(
-                Scorer(self.drafter, self.policy, device, batch_size, on_batch).scores(self.capture, requests)
-            )
+            scorer = Scorer(self.drafter, self.policy, device, batch_size, on_batch)
+            scores = list(scorer.scores(self.capture, list(self.population.first(total))))
         except (DamagedData, DrafterFault) as fault:
             if isinstance(fault, DrafterFault) and fault.__cause__:
                 traceback.print_exception(fault.__cause__)
@@ -95,5 +86,5 @@ class Replay:
             return None
         if against and not differences:
             facts["against"]["same_q"] = against.q_digest == facts["q_digest"]
-            facts["against"]["difference"] = paired_difference(against, scores, cluster_of)
+            facts["against"]["difference"] = freezing.paired_difference(against, scores, cluster_of)
         return Frozen(population=population, identities=identities, q_digest=facts["q_digest"], scores=facts["scores"])

@@ -31,11 +31,11 @@ class RequestScore:
     request: Request
     sums: dict[int, np.ndarray]  # by context: int64 [depth, METRICS], in units of 1 / ONE
     q_digest: bytes
-    chained: list[tuple[float, float]] | None  # for each arm, the expected accepted drafts and rounds
+    chained: list[tuple[float, float]]  # at stride 1, each arm's expected accepted drafts and rounds
 
     @property
     def accepted(self) -> list[float]:
-        """For each arm, summed over the anchors."""
+        """Returns the accepted drafts of each arm, summed over the anchors."""
         return (sum(self.sums.values())[:, : len(ARMS)].sum(axis=0) / ONE).tolist()  # type: ignore[index]
 
 
@@ -48,7 +48,7 @@ class Scorer:
     on_batch: Callable[[int], None] = lambda anchors: None
 
     def scores(self, capture: Capture, requests: Sequence[Request]) -> Iterator[RequestScore]:
-        """In the order of the shards, which need not be the frozen one."""
+        """Yields the requests' scores in the order of the shards, which need not be the frozen one."""
         by_id = {request.info.id: request for request in requests}
         for info, data in capture.read(set(by_id)):
             try:
@@ -78,7 +78,5 @@ class Scorer:
 
         figures_of, contexts = np.concatenate(batches), request.contexts
         sums = {int(context): figures_of[contexts == context].sum(axis=0) for context in np.unique(contexts)}
-        chained = (
-            [free_running(figures_of[:, :, arm] / ONE) for arm in range(len(ARMS))] if policy.stride == 1 else None
-        )
+        chained = [free_running(figures_of[:, :, arm] / ONE) for arm in range(len(ARMS)) if policy.stride == 1]
         return RequestScore(request, sums, digest.digest(), chained)

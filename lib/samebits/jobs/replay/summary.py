@@ -19,7 +19,7 @@ def q_digest(scores: Sequence[RequestScore]) -> str:
 
 
 def summarize(scores: Sequence[RequestScore], cluster_of: dict[int, int]) -> dict[str, Any]:
-    """`scores` are in the frozen order, and not empty."""
+    """Returns the receipt's `scores`. There must be at least one score, and they must be in the frozen order."""
     cells = [(score.request, context, sums) for score in scores for context, sums in score.sums.items()]
     sums = np.stack([cell for _, _, cell in cells]) / ONE
     anchors = np.array([np.count_nonzero(request.contexts == context) for request, context, _ in cells])
@@ -34,19 +34,15 @@ def summarize(scores: Sequence[RequestScore], cluster_of: dict[int, int]) -> dic
     def groups(labels: list[Any], name: Callable[[Any], str]) -> dict[str, Any]:
         return {name(label): group(np.array(labels) == label) for label in sorted(set(labels))}
 
-    by_position = [
-        dict(zip(ARMS, estimates(survival[:, position], anchors, clusters), strict=True))
-        | dict(
-            zip(
-                METRICS[len(ARMS) :], (sums[:, position, len(ARMS) :].sum(axis=0) / anchors.sum()).tolist(), strict=True
-            )
-        )
-        for position in range(sums.shape[1])
-    ]
+    def at(position: int) -> dict[str, Any]:
+        bounds = (sums[:, position, len(ARMS) :].sum(axis=0) / anchors.sum()).tolist()
+        accepted = estimates(survival[:, position], anchors, clusters)
+        return dict(zip(ARMS + METRICS[len(ARMS) :], accepted + bounds, strict=True))
+
     return {
         "overall": group(np.ones(len(cells), bool)),
         "free_running": _free_running(scores, cluster_of),
-        "by_position": by_position,
+        "by_position": [at(position) for position in range(sums.shape[1])],
         "by_family": groups([request.info.family for request, _, _ in cells], str),
         "by_context": groups([context for _, context, _ in cells], CONTEXTS.__getitem__),
         "by_request": [
@@ -58,7 +54,7 @@ def summarize(scores: Sequence[RequestScore], cluster_of: dict[int, int]) -> dic
 
 
 def _free_running(scores: Sequence[RequestScore], cluster_of: dict[int, int]) -> dict[str, Any] | None:
-    if scores[0].chained is None:
+    if not scores[0].chained:
         return None
     chained = np.array([score.chained for score in scores])
     clusters = np.array([cluster_of[score.request.info.id] for score in scores])
