@@ -18,6 +18,7 @@ from samebits.harness.rig import Rig
 from samebits.harness.scenario import Function, Purpose
 from samebits.harness.subject import Subject, scenarios_of
 from samebits.harness.values import snapshot
+from samebits.harness.workload import Workload
 
 _MOST_COPIES = 64
 _BYTES_A_SECOND_FOR_A_CORE = 256e9  # a cache line in every cycle
@@ -84,6 +85,12 @@ class Setup:
         moved = self._weight_bytes + input_bytes + sum(tensor.nbytes for tensor in self._first_answer.values())
         yardstick = self.benchmark.yardstick or partial(_default_yardstick, moved)
         self.yardstick = self._clock([yardstick(self.device) for _ in range(copies)], "graph" in subject.claims)
+
+    @property
+    def workload(self) -> Workload:
+        """Returns what is timed, which a baseline records."""
+        contract = self.benchmark.subject.contract
+        return Workload.of(self._case.inputs, self._first_answer, contract.name if contract else None)
 
     def _clock(self, functions: list[Function], in_a_graph: bool) -> InAGraph | InTurn:
         calls = [partial(function, *inputs) for function, inputs in zip(functions, self._inputs, strict=True)]
