@@ -11,11 +11,10 @@ import torch
 import oracles
 from commands import ROOT
 from samebits import Result, assert_same_bits, load_bundle, write_bundle
-from samebits.core.files.documents import parse
 from samebits.inference.bundles.component import parse_component
 from samebits.jobs.bench.gate import read_baseline
 from samebits.jobs.capture.store import Capture
-from samebits.jobs.compare.comparison import Receipt
+from samebits.jobs.compare.receipts import parse_receipt
 from samebits.jobs.diff import diff
 from samebits.jobs.replay.drafters import FunctionDrafter
 from samebits.jobs.replay.freezing import read_frozen
@@ -96,7 +95,7 @@ def test_baseline():
 @pytest.mark.parametrize(("command", "verdict", "passed"), [("card", "incomplete", 24), ("check", "pass", 8)])
 def test_receipt(command, verdict, passed):
     path = STORED / f"{command}-receipt-1.json"
-    receipt = parse(Receipt, path.read_bytes(), path)
+    receipt = parse_receipt(path.read_bytes(), path)
     assert (receipt.command, receipt.verdict, receipt.ended) == (command, verdict, True)
     assert [check.status for check in receipt.checks] == ["pass"] * passed
     assert (receipt.stack["processor"], receipt.stack["torch"]) == ("AMD EPYC", "2.13.0+cpu")

@@ -9,7 +9,7 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import judging, refusing_bad_input, say
-from samebits.core.verdict import Result
+from samebits.core.verdict import Result, Status
 
 
 def compare(
@@ -23,15 +23,20 @@ def compare(
 
     with refusing_bad_input():
         job.require_apart(runs, out)
-    with judging("compare", f"what {len(runs)} receipts have in common", out, "comparing") as run:
-        job.compare_runs(run.result, runs)
+    with judging("compare", f"{len(runs)} receipts", out, "comparing") as run:
+        job.compare_runs(run, runs)
         show_runs(run.result)
+        for outcome in run.result.outcomes:
+            if outcome.status is Status.PASS and outcome.message:
+                say(str(outcome))
 
 
 def show_runs(result: Result) -> None:
+    from samebits.jobs.compare.stacks import describe_changes
+
     for run in result.facts.get("runs", []):
         say(f"{run['name']}: {run['verdict']}, in group {run['group']} ({run['machine']})")
-    for what, values in result.facts.get("stack_changes", {}).items():
-        say(f"{what} differs: " + "; ".join(f"{value} in {names}" for names, value in values.items()))
+    for line in describe_changes(result.facts.get("stack_changes", {})):
+        say(line)
     if odd := [run["name"] for run in result.facts.get("runs", []) if run["odd"]]:
         say(f"odd one out: {', '.join(odd)}", colour="red")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -52,9 +53,12 @@ class StoredFile:
 
 
 def read_document(path: Path, limit: int = MAX_BYTES) -> bytes:
-    if path.stat().st_size > limit:
-        raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
-    return path.read_bytes()
+    """Returns the bytes of a file or a pipe. A FIFO that nobody writes to is empty, and is not waited for."""
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        os.set_blocking(file.fileno(), True)
+        if os.fstat(file.fileno()).st_size > limit or len(content := file.read(limit + 1)) > limit:
+            raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    return content
 
 
 def parse(kind: type[Record], content: bytes, path: Path) -> Record:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +31,8 @@ def files_digest(files: Mapping[str, Path]) -> str:
 def listing_digest(digests: Mapping[str, str]) -> str:
     """Returns the SHA-256 of what `sha256sum` prints for these names, in sorted order."""
     listing = "".join(f"{digests[name]}  {name}\n" for name in sorted(digests))
+    # Surrogates from \udc80 to \udcff stand for a file name's raw bytes. The others have no bytes at all.
+    listing = re.sub("[\ud800-\udc7f\udd00-\udfff]", lambda lone: ascii(lone[0]), listing)
     return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
 
 
