@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save, save_file
 
-from commands import COMMAND, environment, samebits
+from commands import COMMAND, environment
+from in_process import samebits
 from samebits import InputError
 from samebits.jobs.diff import diff
 
@@ -56,6 +57,123 @@ def test_a_name_in_several_files_pairs_by_file(tmp_path):
         "rank0/dump.safetensors:x": False,
         "rank1/dump.safetensors:x": True,
     }
+
+
+def lay_out(folder, layout):
+    """A number stands for a file whose tensor `x` has that value, text for a link, and a dict for an index."""
+    for name, content in layout.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            path.symlink_to(content)
+        elif isinstance(content, dict):
+            path.write_text(json.dumps({"weight_map": content}))
+        else:
+            path.write_bytes(save({"x": torch.tensor(content)}))
+
+
+def laid_out(folder, a, b):
+    lay_out(folder / "a", a), lay_out(folder / "b", b), lay_out(folder, {"elsewhere/m.safetensors": 1})
+    return samebits(folder, "diff", "a", "b")
+
+
+def shards(count, *numbers, stem="model"):
+    return {f"{stem}-{number:05}-of-{count:05}.safetensors": number for number in numbers}
+
+
+ONE, INDEX = {"m.safetensors": 1}, "model.safetensors.index.json"
+
+
+@pytest.mark.parametrize(
+    ("layout", "lack"),
+    [
+        (ONE | {INDEX: {"x": "m.safetensors", "y": "n.safetensors"}}, "lists n.safetensors, which the folder lacks"),
+        (ONE | {INDEX: {"x": "m.safetensors", "y": "m.safetensors"}}, "lists y, in a shard that lacks it"),
+        (ONE | {"unet/diffusion.safetensors.index.fp16.json": {"y": "n.safetensors"}}, "lists unet/n.safetensors"),
+        (ONE | {INDEX: {"y": "\0"}}, "which the folder lacks"),
+        (shards(3, 1, 3), "only 2 of its 3 shards"),
+        (shards(2, 0, 2), "only 2 of its 3 shards"),
+        (shards(2, 1) | shards(2, 2, stem="deep/model") | shards(2, 2, stem="other"), "only 1 of its 2 shards"),
+        (shards(999_999_999, 1), "only 1 of its 999,999,999 shards"),
+        (shards(2, 1, 2), None),
+        (shards(2, 0, 1), None),
+        (shards(2, 0, 1, 2), None),
+        (shards(2, 1) | {"model-00002-of-00002.safetensors": "model-00001-of-00002.safetensors"}, None),
+        (shards(2, 1) | {INDEX: {"x": "model-00001-of-00002.safetensors"}}, None),
+    ],
+)
+def test_folders_that_both_lack_a_shard_earn_no_pass(tmp_path, layout, lack):
+    run = laid_out(tmp_path, layout, layout)
+    run.assert_verdict("incomplete" if lack else "pass")
+    assert (lack or "") in run.output
+
+
+def test_a_shard_that_one_side_lacks_fails_and_a_shard_can_be_compared_alone(tmp_path):
+    laid_out(tmp_path, shards(2, 1), shards(2, 1, 2)).assert_verdict("fail")
+    samebits(tmp_path, "diff", *(f"{side}/model-00001-of-00002.safetensors" for side in "ab")).assert_verdict("pass")
+
+
+STEP, STEPS = {"step1/m.safetensors": 1}, {"step1/m.safetensors": 1, "step2/m.safetensors": 2}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "verdict"),
+    [
+        (STEP | {"latest": "step1"}, STEP, "pass"),
+        (STEP | {"latest": "step1"}, ONE, "pass"),
+        (STEPS | {"latest": "step2", "best": "latest"}, STEPS, "pass"),
+        (STEP | {"latest.safetensors": "step1/m.safetensors"}, STEP, "pass"),
+        (STEP | {"latest": "step1"}, STEP | {"latest/m.safetensors": 1}, "pass"),
+        (STEP | {"latest": "step1"}, STEP | {"latest/m.safetensors": 2}, "fail"),
+        (STEPS | {"latest": "step1"}, STEPS | {"latest": "step2"}, "fail"),
+        (STEP | {"latest": "step1"}, {"step1/m.safetensors": 2}, "fail"),
+        ({"step1": "../elsewhere", "latest": "step1"}, STEP, "pass"),
+        (STEP | {"more": "../elsewhere"}, STEP, "fail"),
+        ({f"{name}.safetensors": "../elsewhere/m.safetensors" for name in "mn"}, ONE | {"n.safetensors": 1}, "pass"),
+        (STEP | {"self": ".", "step1/up": "..", "step1/far": "../.."}, STEP, "pass"),
+        (STEP | {"loop": "loop", "gone": "x"}, STEP, "pass"),
+        (STEPS | {"step1/next": "../step2", "step2/back": "../step1"}, STEPS, "pass"),
+        (ONE | {f"{n}/{way}": f"../{n + 1}" for n in range(40) for way in "lr"}, ONE, "pass"),
+    ],
+)  # fmt: skip
+def test_links_count_once_unless_both_sides_have_their_path(tmp_path, a, b, verdict):
+    laid_out(tmp_path, a, b).assert_verdict(verdict)
+    samebits(tmp_path, "diff", "b", "a").assert_verdict(verdict)
+
+
+@pytest.mark.parametrize("name", ["n.safetensors", INDEX])
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (os.mkfifo, "not a regular file"),
+        (lambda path: path.symlink_to("/dev/zero"), "not a regular file"),
+        (lambda path: path.symlink_to(path.name), "symbolic links"),
+        (lambda path: path.symlink_to("gone"), "No such file"),
+    ],
+    ids=["FIFO", "device", "loop", "dangling"],
+)
+def test_what_is_no_file_is_refused_without_being_opened(tmp_path, name, make, cause):
+    lay_out(tmp_path / "a", ONE)
+    make(tmp_path / "a" / name)
+    samebits(tmp_path, "diff", "a", "a").assert_refused(name, cause)
+    samebits(tmp_path, "diff", "a/m.safetensors", f"a/{name}").assert_refused(name, cause)
+
+
+@pytest.mark.parametrize(("byte", "verdict"), [(b"\0", "pass"), (b"\1", "fail")])
+def test_names_that_are_no_text_are_compared(tmp_path, byte, verdict):
+    for side, data in (("a\udcff", b"\0"), ("b", byte)):
+        (tmp_path / side).mkdir()
+        for file in ("\udcfe", "plain"):
+            (tmp_path / side / f"{file}.safetensors").write_bytes(with_header(f'{{"\\udfff\\ud800": {ENTRY}}}', data))
+    run = samebits(tmp_path, "diff", "a\udcff", "b")
+    run.assert_verdict(verdict)
+    assert len(run.receipt["checks"]) == 2
+
+
+def test_a_name_that_looks_like_a_pair_hides_no_tensor(tmp_path):
+    for side, value in (("a", 1), ("b", 2)):
+        lay_out(tmp_path / side, {"m.safetensors": value, "n.safetensors": 0})
+        save_file({"m.safetensors:x": torch.tensor(0)}, tmp_path / side / "z.safetensors")
+    samebits(tmp_path, "diff", "a", "b").assert_verdict("fail")
 
 
 def test_files_with_no_tensors_earn_no_pass(tmp_path):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -147,18 +148,22 @@ def read_index(path: Path) -> dict[str, str]:
     return parse(_Index, read_document(path, 64 << 20), path).weight_map
 
 
-def tensor_files(folder: Path, *, recursive: bool = False) -> list[Path]:
-    """Returns the folder's safetensors files. Hidden ones, such as macOS's `._` companions, are passed over."""
+def tensor_files(folder: Path) -> list[Path]:
+    """Returns the safetensors files that lie in the folder itself."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        folders[:] = [name for name in folders if recursive and not name.startswith(".")]
-        found += [Path(parent, name) for name in names if name.lower().endswith(".safetensors") and name[0] != "."]
-    if not found:
+    if not (found := sorted(filter(is_tensor_file, folder.iterdir()))):
         raise InputError(f"{folder} holds no .safetensors file")
-    return sorted(found)
+    return list(map(require_regular_file, found))
 
 
-def _raise(error: OSError) -> None:
-    raise error
+def is_tensor_file(path: Path) -> bool:
+    """Returns whether it is named as one. Hidden files, such as macOS's `._` companions, are not."""
+    return path.suffix.lower() == ".safetensors" and path.name[0] != "." and not path.is_dir()
+
+
+def require_regular_file(path: Path) -> Path:
+    """Returns the path, and refuses a FIFO, a socket or a device, which could block as soon as it is opened."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise InputError(f"{path} is not a regular file")
+    return path
