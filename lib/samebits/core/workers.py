@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import faulthandler
 import gc
 import json
 import os
 import re
-import resource
 import shutil
 import signal
 import subprocess
@@ -17,27 +15,35 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from samebits.core import paths
 from samebits.core.errors import DISK_IS_FULL, InputError
+from samebits.core.scratch import held_pipes, make_child_tmpdir, scratch_folder
+from samebits.core.text import show_output
 
 Event = dict[str, Any]
 POLL_SECONDS = 0.05
 
-_PR_SET_PDEATHSIG = 1
-_die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
-_LOG_LINES = 14
+_SUPERVISOR = Path(__file__).with_name("supervisor.py")
+_OUTPUT_LINES, _STACK_LINES = 30, 7
 _LEAST_ROOM = 1 << 20
 
 
 def collect_garbage_rarely() -> None:
-    """For samebits' own processes. torch makes a million objects as it loads, and Python would keep walking them."""
+    """Speeds up samebits' own processes. torch makes a million objects as it loads, and Python keeps walking them."""
     gc.set_threshold(50_000, 20, 20)
-    atexit.register(gc.freeze)
+
+
+def _exit_quickly() -> None:
+    """Skips the last garbage collection, which takes a third of a second in every child.
+
+    Extensions that are built with nanobind, as Triton is, then list their objects as leaked, so stderr is closed first.
+    """
+    gc.freeze()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 class Reporter:
@@ -47,8 +53,9 @@ class Reporter:
         self._file = open(events_file, "a", buffering=1)  # noqa: SIM115 (it lives as long as the process)
         self._last_beat = 0.0
         collect_garbage_rarely()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        faulthandler.enable(sys.__stderr__ or sys.stderr)
+        atexit.register(_exit_quickly)
+        # A file of its own keeps the place of a crash apart from what the child prints.
+        faulthandler.enable(os.open(f"{events_file}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
 
     def beat(self) -> None:
         """A sign of life, for work that has nothing else to report."""
@@ -63,7 +70,8 @@ class Reporter:
 class Worker:
     """The parent's end. `arguments` follow `python`, and are made from the name of the events file.
 
-    The child counts as hung once it has sent no event for `timeout` seconds.
+    The child counts as hung once it has sent no event for `timeout` seconds. However this process ends, neither the
+    child, nor any process that it started, nor anything in its temporary folder is left.
     """
 
     def __init__(
@@ -71,17 +79,18 @@ class Worker:
     ) -> None:
         _require_room()
         self.timeout, self._last_event = timeout, time.monotonic()
-        self._folder = tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True)
-        events, self._log = Path(self._folder.name, "events"), Path(self._folder.name, "log")
-        self._events, self._unfinished_line = events.open("w+"), ""
         self._hung = self.ended = False
-        with self._log.open("wb") as log:
+        with ExitStack() as stack:
+            self._folder = stack.enter_context(scratch_folder())
+            self._events, self._unfinished_line = stack.enter_context((self._folder / "events").open("w+")), ""
+            command = [sys.executable, "-P", "-u", *arguments(self._events.name)]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", *arguments(str(events))],
-                env=_finding_this_package(environment),
-                stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, process_group=0,
-                preexec_fn=_die_with_parent,  # a killed run must not leave work on the GPU
+                [sys.executable, "-I", "-S", _SUPERVISOR, str(os.getpid()), *command],
+                env=_finding_this_package(environment) | make_child_tmpdir(self._folder / "tmp"),
+                stdin=subprocess.DEVNULL, stdout=stack.enter_context((self._folder / "log").open("wb")),
+                stderr=subprocess.STDOUT, process_group=0, pass_fds=held_pipes(),
             )  # fmt: skip
+            self._cleanup = stack.pop_all()
 
     def poll(self) -> list[Event]:
         """Returns the new events. Once `ended` is set, none remain."""
@@ -104,11 +113,11 @@ class Worker:
         return self._process.returncode
 
     def output(self) -> str:
-        with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - (1 << 16)))
-            return log.read().decode(errors="replace")
+        """Returns the end of what the child printed. It may be private, so it is for the terminal alone."""
+        return _end_of(self._folder / "log")
 
     def cause_of_death(self) -> str:
+        """Returns how and where the child ended, for a receipt. The end of its output goes to stderr instead."""
         code = self.exit_code or 0
         if self._hung:
             cause = f"hung: no progress for {self.timeout:g} s (--timeout raises the limit)"
@@ -117,9 +126,10 @@ class Worker:
             cause = f"crashed with {name} ({signal.strsignal(-code)})"
         else:
             cause = f"the process exited early, with status {code}"
-        printed, _, dump = self.output().partition("Fatal Python error")
-        place = re.findall(r"^  File .*", dump.partition("Current thread")[2], re.M)[: _LOG_LINES // 2]
-        return "\n".join([cause, *place, *printed.strip().splitlines()[len(place) - _LOG_LINES :]])
+        show_output("the process printed", "\n".join(self.output().strip().splitlines()[-_OUTPUT_LINES:]))
+        stack = self._folder / "events.stack"
+        dump = _end_of(stack).partition("Current thread")[2] if stack.exists() else ""
+        return "\n".join([cause, *re.findall(r"^  File .*", dump, re.M)[:_STACK_LINES]])
 
     def wait(self) -> int | None:
         """Returns the exit code, once the child has ended or hung."""
@@ -131,12 +141,9 @@ class Worker:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):  # a process stuck in the driver may outlive even that
+        with self._cleanup, suppress(subprocess.TimeoutExpired):  # a process can be stuck in the driver
+            self._process.terminate()
             self._process.wait(10)
-        self._events.close()
-        self._folder.cleanup()
 
 
 def follow(*workers: Worker, on_tick: Callable[[], None] = lambda: None) -> Iterator[tuple[Worker, Event]]:
@@ -152,6 +159,12 @@ def follow(*workers: Worker, on_tick: Callable[[], None] = lambda: None) -> Iter
                     raise InputError(event["message"])
                 yield worker, event
         on_tick()
+
+
+def _end_of(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - (1 << 16)))
+        return file.read().decode(errors="replace")
 
 
 def _require_room() -> None:
