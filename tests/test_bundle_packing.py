@@ -89,7 +89,7 @@ def test_a_killed_pack_is_no_bundle_and_can_be_run_again(tiny, tmp_path, sent):
             assert process.poll() is None
             time.sleep(0.005)
         process.send_signal(signal.SIGSTOP)
-        with pytest.raises(InputError, match="another pack"):
+        with pytest.raises(InputError, match="another run"):
             write_bundle(tiny.source, out)
         process.send_signal(sent)
         process.send_signal(signal.SIGCONT)

@@ -43,6 +43,6 @@ def capture(
                 progress=progress,
             )  # fmt: skip
     except KeyboardInterrupt:
-        say(f"interrupted: {out} holds no capture, and can be deleted", colour="yellow", error=True)
+        say("interrupted: no capture was written", colour="yellow", error=True)
         raise typer.Exit(3) from None
     say(f"captured {count:,} sequences in {out}")

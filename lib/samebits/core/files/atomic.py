@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -32,6 +33,12 @@ def write_together(files: Mapping[Path, bytes], *, overwrite: bool = True, mode:
     finally:
         for partial in filter(os.path.lexists, partials.values()):
             partial.unlink()
+
+
+def final_name(path: Path) -> str:
+    """Returns the name that a half-written file was to get, or the file's own if it is not one."""
+    partial = re.fullmatch(r"\.(.+)\.[0-9a-f]{32}\.partial", path.name)
+    return partial[1] if partial else path.name
 
 
 @contextmanager

@@ -15,27 +15,23 @@ from safetensors import SafetensorError
 from samebits.core.errors import DamagedData, InputError
 from samebits.core.files.atomic import write_atomically
 from samebits.core.files.documents import StoredFile, parse, read_document, serialize
-from samebits.core.files.hashing import listing_digest, read_verified
+from samebits.core.files.hashing import file_digest, listing_digest, on_all_cores, read_verified
+from samebits.core.files.new_folders import FolderKind
 from samebits.jobs.capture.records import MANIFEST, Manifest, SequenceData, SequenceInfo, Shard, Sidecar
-from samebits.jobs.capture.validation import require_sound
+from samebits.jobs.capture.validation import require_room, require_sound
 
 SHARD_BYTES = 16 << 20
+claimed = FolderKind("a capture", MANIFEST, r"shard-\d{5,}\.(json|safetensors)").claimed
+Sequences = Iterable[tuple[SequenceInfo, SequenceData]]
 
 
-def require_free(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not an empty folder, and a capture never overwrites: choose another --out")
+def write_capture(folder: Path, settings: Manifest, sequences: Sequences, shard_bytes: int = SHARD_BYTES) -> None:
+    with claimed(folder) as finish:
+        finish(write_shards(folder, settings, sequences, shard_bytes))
 
 
-def write_capture(
-    folder: Path,
-    settings: Manifest,
-    sequences: Iterable[tuple[SequenceInfo, SequenceData]],
-    shard_bytes: int = SHARD_BYTES,
-) -> None:
-    """The manifest comes last, so an interrupted capture cannot be taken for a whole one."""
-    require_free(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+def write_shards(folder: Path, settings: Manifest, sequences: Sequences, shard_bytes: int = SHARD_BYTES) -> bytes:
+    """Writes the sequences into a claimed folder, and returns the manifest that lists their files."""
     shards: list[Shard] = []
     infos: list[SequenceInfo] = []
     tensors: dict[str, torch.Tensor] = {}
@@ -51,21 +47,23 @@ def write_capture(
         infos.clear()
         tensors.clear()
 
+    pending_bytes = 0
     for info, data in sequences:
         require_sound(settings, info, data)
         infos.append(info)
-        tensors.update(
-            {f"{info.id}.{name}": part.contiguous() for name, part in vars(data).items() if part is not None}
-        )
-        if sum(tensor.nbytes for tensor in tensors.values()) >= shard_bytes:
+        parts = {f"{info.id}.{name}": part.contiguous() for name, part in vars(data).items() if part is not None}
+        tensors.update(parts)
+        pending_bytes += sum(part.nbytes for part in parts.values())
+        if pending_bytes >= shard_bytes:
             flush()
+            pending_bytes = 0
     if infos:
         flush()
-    write_atomically(folder / MANIFEST, serialize(replace(settings, shards=tuple(shards))))
+    return serialize(replace(settings, shards=tuple(shards)))
 
 
 class Capture:
-    """Opening reads the manifest and the sidecars. Tensors are read later, a shard at a time."""
+    """Opening reads the manifest and the sidecars, and holds them to the files' sizes. Tensors are read later."""
 
     def __init__(self, folder: Path) -> None:
         if not (folder / MANIFEST).is_file():
@@ -73,27 +71,45 @@ class Capture:
             raise InputError(f"{folder} has no {MANIFEST}: {cause}" if folder.is_dir() else f"{folder} is not a folder")
         self._folder = folder
         self.manifest = parse(Manifest, read_document(folder / MANIFEST), folder / MANIFEST)
+        self._files = [file for shard in self.manifest.shards for file in (shard.tensors, shard.sidecar)]
+        self._require_sizes()
         self._infos = [
             parse(Sidecar, self._read(shard.sidecar), folder / shard.sidecar.name).sequences
             for shard in self.manifest.shards
         ]
+        for shard, infos in zip(self.manifest.shards, self._infos, strict=True):
+            require_room(self.manifest, infos, shard.tensors)
         self.sequences = sorted((info for infos in self._infos for info in infos), key=lambda info: info.id)
         for number, times in Counter(info.id for info in self.sequences).most_common(1):
             if times > 1:
                 raise DamagedData(f"sequence {number} is in the capture {times} times")
 
+    def _require_sizes(self) -> None:
+        seen = set()
+        for file in self._files:
+            path = self._folder / file.name
+            if not path.is_file():
+                raise DamagedData(f"{file.name} is listed in the manifest, but missing")
+            if path.stat().st_size != file.bytes:
+                raise _altered(file)
+            if file.name in seen:
+                raise DamagedData(f"{file.name} is listed in the manifest twice")
+            seen.add(file.name)
+
     @property
     def digest(self) -> str:
         """Covers the settings and every file, but not the order in which the shards are listed."""
         settings = serialize(replace(self.manifest, shards=()))
-        files = {file.name: file.sha256 for shard in self.manifest.shards for file in (shard.tensors, shard.sidecar)}
+        files = {file.name: file.sha256 for file in self._files}
         return listing_digest(files | {MANIFEST: hashlib.sha256(settings).hexdigest()})
 
     def verify_files(self) -> None:
         """Raises DamagedData unless every listed file has its size and its SHA-256, whichever split it belongs to."""
-        for shard in self.manifest.shards:
-            for file in (shard.tensors, shard.sidecar):
-                read_verified(self._folder, file)
+        self._require_sizes()
+        digests = on_all_cores(file_digest, [self._folder / file.name for file in self._files])
+        for file, digest in zip(self._files, digests, strict=True):
+            if digest != file.sha256:
+                raise _altered(file)
 
     def read(self, wanted: set[int]) -> Iterator[tuple[SequenceInfo, SequenceData]]:
         for shard, infos in zip(self.manifest.shards, self._infos, strict=True):
@@ -112,3 +128,7 @@ class Capture:
 
     def _read(self, file: StoredFile) -> bytes:
         return bytes(read_verified(self._folder, file))
+
+
+def _altered(file: StoredFile) -> DamagedData:
+    return DamagedData(f"{file.name} does not have the size and the SHA-256 that the manifest gives")
