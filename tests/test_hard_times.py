@@ -64,6 +64,7 @@ def test_a_baseline_that_cannot_be_stored_is_refused_before_anything_is_timed(tm
 @pytest.mark.parametrize(("command", "left"), [("compare", ["node-1", "node-3f9c2a1b-gpu0"]), ("fleet", ["node-1"])])
 def test_only_a_fleet_removes_receipts_below_its_folder_and_only_a_fleets(tmp_path, command, left):
     for name in ("node-1", "node-3f9c2a1b-gpu0"):
-        ReceiptWriter(tmp_path / name).begin(Result("card", ""))
+        (tmp_path / name).mkdir()
+        ReceiptWriter(tmp_path / name).end(Result("card", ""))
     ReceiptWriter(tmp_path).begin(Result(command, ""))
     assert sorted(path.parent.name for path in tmp_path.glob("*/receipt.json")) == left

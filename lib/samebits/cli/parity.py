@@ -53,6 +53,8 @@ def parity(
 
         files = [str(path) if path else None for path in (prompts, bundle)]
         arguments = dict(map(_engine_argument, engine_arg or []))
+        for name, value in arguments.items():  # vLLM's errors repeat them
+            run.writer.scrubber.hide_setting(name, value)
         request = ParityRequest(model, device, sides, dtype, tokens, files[0], files[1], allow_diagnostic, arguments)
         compare_engine(run, request, timeout)
         _show_tables(run.result)
@@ -61,7 +63,7 @@ def parity(
 def _engine_argument(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise InputError(f"--engine-arg takes NAME=VALUE, not {text!r}")
+        raise InputError("--engine-arg takes NAME=VALUE, and one of them has no `=`")
     with suppress(ValueError):
         value = json.loads(value.lower() if value in ("True", "False") else value)
     return name.replace("-", "_"), value
@@ -71,7 +73,8 @@ def _show_tables(result: Result) -> None:
     layers = [outcome for outcome in result.outcomes if outcome.facts.get("sites")]
     for group, grouped in groupby(layers, key=lambda outcome: outcome.group):
         rows = list(grouped)
-        say(f"\n{group}\n{'layer':20} {'verdict':8} {rows[0].facts['unit']:>18}  worst site")
+        say(f"\n{group}")
+        say(f"{'layer':20} {'verdict':8} {rows[0].facts['unit']:>18}  worst site")
         for outcome in rows:
             site, figure = max(outcome.facts["sites"].items(), key=lambda item: item[1])
             say(f"{outcome.name:20} {outcome.status:8} {figure:>18,g}  {site if figure else ''}")

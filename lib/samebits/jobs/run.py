@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import signal
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samebits.core.errors import InputError, explain
+from samebits.core.text import show_traceback
 from samebits.core.verdict import Result
 from samebits.jobs.guard.lock import NotSolo
 from samebits.jobs.receipt.writer import ReceiptWriter
@@ -81,7 +80,6 @@ def recorded(result: Result, out: Path) -> Iterator[ReceiptWriter]:
     writer = ReceiptWriter(out)
     writer.begin(result)
     try:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         yield writer
     except KeyboardInterrupt:
         result.gaps.append("the run was interrupted")
@@ -92,6 +90,6 @@ def recorded(result: Result, out: Path) -> Iterator[ReceiptWriter]:
         writer.end(result)
         raise
     except Exception as error:
-        traceback.print_exc()
+        show_traceback(error)
         result.gaps.append(f"samebits itself failed: {error!r}")
     writer.end(result)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from samebits.core.errors import InputError
 from samebits.core.machine.bus import has_nvidia_device
+from samebits.core.scratch import scratch_folder
 from samebits.core.workers import Worker
 
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second means loopback only
@@ -37,23 +36,23 @@ def private_start() -> Iterator[None]:
 def connected(address: str | None) -> Iterator[None]:
     """Connects to the cluster at `address`, or starts a local one."""
     quiet = {"log_to_driver": False, "logging_level": "error"}
-    if address is None:
-        with private_start():
+    with ExitStack() as stack:
+        if address is None:
+            os.environ.setdefault("RAY_TMPDIR", str(stack.enter_context(scratch_folder())))
+            with private_start():
+                import ray
+
+                ray.init("local", include_dashboard=False, num_cpus=0, object_store_memory=100 << 20, **quiet)
+        else:
+            os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
             import ray
 
-            ray.init("local", include_dashboard=False, num_cpus=0, object_store_memory=100 << 20, **quiet)
-    else:
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        import ray
-
-        try:
-            ray.init(address, **quiet)
-        except (ConnectionError, ValueError, RuntimeError) as error:
-            raise InputError(f"there is no Ray cluster to use at {address}: {error}") from error
-    try:
+            try:
+                ray.init(address, **quiet)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                raise InputError(f"there is no Ray cluster to use at {address}: {error}") from error
+        stack.callback(ray.shutdown)
         yield
-    finally:
-        ray.shutdown()
 
 
 @dataclass
@@ -62,9 +61,11 @@ class Member:
 
     name: str
     host: str
+    address: str
     node: str
     receipt: dict[str, Any] | None = None
     problem: str | None = None
+    printed: str = ""  # if its run ended badly; for the terminal alone
 
 
 def _nodes() -> list[tuple[Member, int]]:
@@ -73,7 +74,10 @@ def _nodes() -> list[tuple[Member, int]]:
 
     living = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
     return [
-        (Member(f"node-{key[:8]}", node["NodeManagerHostname"], key), int(node["Resources"].get("GPU", 0)))
+        (
+            Member(f"node-{key[:8]}", node["NodeManagerHostname"], node["NodeManagerAddress"], key),
+            int(node["Resources"].get("GPU", 0)),
+        )
         for key, node in sorted(living.items())
     ]
 
@@ -123,11 +127,12 @@ class _Runner:
         pass
 
     def run(self, arguments: Sequence[str]) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory(prefix="samebits-") as out:
-            with Worker(lambda _: ["-m", "samebits", "card", *arguments, "--out", out], float("inf")) as child:
+        with scratch_folder() as out:
+            with Worker(lambda _: ["-m", "samebits", "card", *arguments, "--out", str(out)], float("inf")) as child:
                 ending = child.cause_of_death() if child.wait() not in (0, 1, 3) else None
-            path = Path(out, "receipt.json")
-            return {"receipt": json.loads(path.read_bytes()) if path.exists() else None, "ending": ending}
+                reply = {"ending": ending, "printed": child.output() if ending else ""}
+            path = out / "receipt.json"
+            return reply | {"receipt": json.loads(path.read_bytes()) if path.exists() else None}
 
 
 def run_everywhere(
@@ -155,7 +160,7 @@ def run_everywhere(
                 member.problem = f"its worker died: {_cause(error)}"
                 continue
             if was_running:
-                member.receipt, member.problem = reply["receipt"], reply["ending"]
+                member.receipt, member.problem, member.printed = reply["receipt"], reply["ending"], reply["printed"]
             else:
                 waiting[runner.run.remote([*arguments, "--device", device])] = (member, runner, True)
         for call, (member, _, is_running) in list(waiting.items()):

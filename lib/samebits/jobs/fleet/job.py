@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib.util import find_spec
 
 from samebits.core.errors import InputError
+from samebits.core.text import show_output
 from samebits.core.verdict import Outcome, Result
 from samebits.jobs.compare.comparison import compare
 from samebits.jobs.fleet import cluster
@@ -21,6 +22,8 @@ def check_fleet(
         raise InputError("the fleet needs Ray: install samebits with its `ray` extra")
     if device not in (None, "cpu", "cuda"):
         raise InputError(f"the device must be cpu or cuda, not {device!r}")
+    if address not in (None, "auto"):
+        run.writer.scrubber.hide_host(str(address).rpartition("://")[2].rsplit(":", 1)[0])
     with cluster.connected(address):
         kind, members = cluster.members(device)
         plural = "s" * (len(members) != 1)
@@ -28,8 +31,10 @@ def check_fleet(
         result.gaps += ["the cluster has no GPU"] * (not members)
         hiding = cluster.nodes_with_hidden_gpus(wait) if device is None else []
         result.gaps += [f"{node.name}: {node.problem}" for node in hiding]
-        for name, host in {member.name: member.host for member in members + hiding}.items():
-            run.say(f"{name} is on {host}")  # only here: receipts name no host
+        for member in members + hiding:
+            run.say(f"{member.name} is on {member.host}")  # only here: receipts name no host
+            run.writer.scrubber.hide_host(member.host)
+            run.writer.scrubber.hide_host(member.address)
         gathered: list[Member] = []
 
         def on_progress() -> None:
@@ -37,6 +42,7 @@ def check_fleet(
                 if (member.receipt or member.problem) and member not in gathered:
                     gathered.append(member)
                     _gather(result, member)
+                    show_output(f"{member.name} printed", member.printed)
                     run.writer.keep(member.name, member.receipt)
                     run.writer.update(result)
             run.progress(len(gathered), len(members))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 from xml.etree import ElementTree
 
+from samebits.core.text import printable
 from samebits.core.verdict import Status
 
-_NOT_ALLOWED_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 # Work that did not run is an error, since CI systems show a skip as green.
 _ELEMENT_OF = {
     Status.FAIL: ("failure", "fail"),
@@ -45,8 +44,3 @@ def junit_xml(receipt: dict[str, Any]) -> bytes:
 
 def _add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
     return ElementTree.SubElement(parent, tag, {key: printable(str(value)) for key, value in attributes.items()})
-
-
-def printable(text: str) -> str:
-    """Control characters and lone surrogates are spelled out."""
-    return _NOT_ALLOWED_IN_XML.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -11,8 +11,8 @@ from typing import Any
 
 import jinja2
 
+from samebits.core.text import printable
 from samebits.core.verdict import Status
-from samebits.jobs.receipt.junit import printable
 
 _MOST_LISTED = 200
 

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import json
-import re
 import time
-from contextlib import suppress
+import uuid
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import samebits
-from samebits.core.errors import InputError
-from samebits.core.files.atomic import json_bytes, write_json, write_together
+from samebits.core.files.atomic import json_bytes, write_together
+from samebits.core.files.folders import claimed_folder
 from samebits.core.files.hashing import listing_digest
 from samebits.core.verdict import Outcome, Result, Verdict
+from samebits.jobs.receipt import ownership
 from samebits.jobs.receipt.junit import junit_xml
 from samebits.jobs.receipt.page import report_html
-from samebits.jobs.receipt.privacy import Scrubber
+from samebits.jobs.receipt.privacy import Scrubber, distinct
 
 SCHEMA = "samebits.receipt/1"
 _FORMS = {"report.html": report_html, "junit.xml": junit_xml, "receipt.json": json_bytes}
@@ -29,84 +30,102 @@ class ReceiptWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._started, self._clock = datetime.now(UTC), time.monotonic()
-        self._scrubber = Scrubber()
+        self._id = uuid.uuid4().hex  # tells two quick runs apart from two copies of one
+        self.scrubber = Scrubber()
+        self._claim = ExitStack()
 
     def begin(self, result: Result) -> None:
-        """Displace any earlier receipt first, so that no way of dying leaves an old pass."""
-        if self.folder.exists() and not self.folder.is_dir():
-            raise InputError(f"{self.folder} is a file, and --out needs a folder")
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for name in (*reversed(_FORMS), "benchmark.json"):
-            (self.folder / name).unlink(missing_ok=True)
-        if result.command == "fleet":
-            self._remove_earlier_gpus()
-        self.update(result)
-
-    def _remove_earlier_gpus(self) -> None:
-        """Only folders that a fleet named: a user's own `node-1` stays."""
-        for folder in self.folder.glob("node-*/"):
-            if re.fullmatch(r"node-[0-9a-f]{8}(-gpu\d+)?", folder.name):
-                for name in _FORMS:
-                    (folder / name).unlink(missing_ok=True)
-                with suppress(OSError):
-                    folder.rmdir()
+        """Claims the folder until `end`. Any earlier receipt goes first, so that no way of dying leaves an old pass."""
+        is_fleet = result.command == "fleet"
+        with ExitStack() as stack:
+            earlier = ownership.earlier_fleet if is_fleet else ownership.earlier_receipt
+            stack.enter_context(claimed_folder(self.folder, earlier))
+            for member in ownership.member_folders(self.folder) if is_fleet else []:
+                with suppress(OSError):  # it holds something else too
+                    member.rmdir()
+            self.update(result)
+            self._claim = stack.pop_all()
 
     def update(self, result: Result) -> None:
-        _write_files(
-            self.folder,
-            self._document(replace(result, gaps=[*result.gaps, _UNFINISHED])) | {"verdict": Verdict.INCOMPLETE},
-        )
+        unfinished = self._document(replace(result, gaps=[*result.gaps, _UNFINISHED]))
+        self._store(self.folder, unfinished | {"verdict": Verdict.INCOMPLETE})
 
     def end(self, result: Result) -> None:
         if not result.outcomes and not result.gaps:
             result.gaps.append("there was nothing to check")
-        _write_files(self.folder, self._document(result) | {"ended": True})
+        with self._claim:
+            self._store(self.folder, self._document(result) | {"ended": True})
 
     def keep_benchmarks(self, timings: Path) -> None:
         """Copies pytest-benchmark's JSON, if it wrote any, less the parts that name the host and the repository."""
         if not timings.exists() or not timings.stat().st_size:
             return
         document = json.loads(timings.read_bytes())
-        document["machine_info"].pop("node", None)
-        write_json(self.folder / "benchmark.json", self._scrubber.facts(document | {"commit_info": {}}))
+        machine = {key: value for key, value in document["machine_info"].items() if key != "node"}
+        first = {"machine_info": machine, "commit_info": {}}  # by these, a later run knows the file as samebits' own
+        _replace(self.folder, {"benchmark.json": json_bytes(self.scrubber.document(first | document | first))})
 
     def keep(self, name: str, receipt: dict[str, Any] | None) -> None:
-        """The files of one GPU of a fleet."""
+        """Stores the receipt of one member of a fleet, in a folder of its own."""
         if receipt is not None:
             (self.folder / name).mkdir(exist_ok=True)
-            _write_files(self.folder / name, receipt)
+            self._store(ownership.require_own_folder(self.folder / name), receipt)
 
     def _document(self, result: Result) -> dict[str, Any]:
         return {
             "schema": SCHEMA,
             "verdict": result.verdict,
             "command": result.command,
-            "scope": self._scrubber.paths(result.scope),
+            "scope": result.scope,
             "ended": False,
-            "gaps": [self._scrubber.prose(gap) for gap in result.gaps],
+            "gaps": result.gaps,
             "samebits": samebits.__version__,
+            "id": self._id,
             "started": self._started.isoformat(timespec="seconds"),
             "seconds": round(time.monotonic() - self._clock, 2),
-            "results_digest": _results_digest(result.outcomes),
-            **self._scrubber.facts(result.facts),
-            "checks": [self._check(outcome) for outcome in result.outcomes],
+            "results_digest": None,  # it is taken of the checks as they are stored
+            **result.facts,
+            "checks": [_check(outcome) for outcome in result.outcomes],
         }
 
-    def _check(self, outcome: Outcome) -> dict[str, Any]:
-        details = {
-            "seconds": round(outcome.seconds, 3),
-            "message": self._scrubber.prose(outcome.message),
-            "rerun": self._scrubber.paths(outcome.rerun),
-            "facts": self._scrubber.facts(outcome.facts),
-        }
-        named = {"group": outcome.group, "name": outcome.name, "status": outcome.status}
-        return named | {key: value for key, value in details.items() if value}
+    def _store(self, folder: Path, receipt: dict[str, Any]) -> None:
+        """Writes the three forms of a receipt. Nothing reaches them but through the scrubber here."""
+        shared = self.scrubber.document(receipt)
+        _keep_names_apart(receipt["checks"], shared["checks"])
+        shared["results_digest"] = results_digest(shared["checks"])
+        _replace(folder, {name: form(shared) for name, form in _FORMS.items()})
 
 
-def _write_files(folder: Path, receipt: dict[str, Any]) -> None:
-    write_together({folder / name: form(receipt) for name, form in _FORMS.items()})
+def results_digest(checks: list[dict[str, Any]]) -> str:
+    """Returns the digest of a receipt's checks. It covers each one's status and its tensors' digest, but no times."""
+    return listing_digest(
+        {_title(check): f"{check['status']} {check.get('facts', {}).get('digest', '')}" for check in checks}
+    )
 
 
-def _results_digest(outcomes: list[Outcome]) -> str:
-    """Covers each check's status and the digest of its tensors, and leaves out times."""
-    return listing_digest({f"{o.group}: {o.name}": f"{o.status} {o.facts.get('digest', '')}" for o in outcomes})
+def _title(check: dict[str, Any]) -> str:
+    return f"{check['group']}: {check['name']}"
+
+
+def _keep_names_apart(checks: list[dict[str, Any]], scrubbed: list[dict[str, Any]]) -> None:
+    """Numbers the checks that differ only in what was scrubbed, or one would hide the other from `compare`."""
+    changed = [new for old, new in zip(checks, scrubbed, strict=True) if _title(old) != _title(new)]
+    kept = [new for old, new in zip(checks, scrubbed, strict=True) if _title(old) == _title(new)]
+    for check, title in zip(changed, list(distinct(map(_title, kept + changed)))[len(kept) :], strict=True):
+        check["name"] = title.removeprefix(f"{check['group']}: ")
+
+
+def _replace(folder: Path, files: dict[str, bytes]) -> None:
+    ownership.receipt_files(folder)  # someone's file may have come while the run was going
+    write_together({folder / name: content for name, content in files.items()})
+
+
+def _check(outcome: Outcome) -> dict[str, Any]:
+    details = {
+        "seconds": round(outcome.seconds, 3),
+        "message": outcome.message,
+        "rerun": outcome.rerun,
+        "facts": outcome.facts,
+    }
+    named = {"group": outcome.group, "name": outcome.name, "status": outcome.status}
+    return named | {key: value for key, value in details.items() if value}
