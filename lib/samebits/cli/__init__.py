@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import signal
+import sys
 from typing import Annotated
 
 import typer
 
 import samebits
 from samebits.cli import bench, capture, card, check, compare, diff, fleet, freeze, pack, parity, replay, verify
+from samebits.core.text import show_traceback
 from samebits.core.workers import collect_garbage_rarely
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -41,11 +44,24 @@ for _command, _summary in (
     (bench.bench, "Time the benchmarks against a baseline."),
     (compare.compare, "Show what changed between receipts."),
     (fleet.fleet, "Check every GPU of a Ray cluster."),
-    (freeze.freeze, "Rewrite the frozen digests, when developing samebits."),
 ):
     app.command(short_help=_summary)(_command)
+app.command(hidden=True)(freeze.freeze)  # for samebits' own developers
+
+
+def _interrupt(number: int, frame: object) -> None:
+    """Ends the command as Ctrl-C does. A closing terminal sends two SIGHUPs, and the second must not cut that short."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
     collect_garbage_rarely()
-    app(prog_name="samebits")
+    try:
+        app(prog_name="samebits")
+    except Exception as error:  # Python would print the names in its message as they are
+        show_traceback(error)
+        sys.exit(1)

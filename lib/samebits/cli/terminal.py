@@ -11,17 +11,21 @@ from typing import TYPE_CHECKING
 import typer
 
 from samebits.core.errors import InputError, explain
-from samebits.core.verdict import Result, Status, Verdict
+from samebits.core.text import one_line, printable
+from samebits.core.verdict import Outcome, Result, Status, Verdict
 
 if TYPE_CHECKING:
     from samebits.jobs.run import Run
 
 _OUTCOMES_SHOWN = 40
+_REASON_SHOWN = 80  # characters of a known failure's reason
 _COLOURS = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCOMPLETE: "yellow"}
 
 
 def say(text: str, *, colour: str | None = None, error: bool = False) -> None:
-    typer.secho(text.encode(errors="backslashreplace").decode(), fg=colour, err=error)
+    """Prints a line. Names in it may be anyone's, so control characters are spelled out and further lines indented."""
+    body = printable(text).lstrip("\n")
+    typer.secho("\n" * text.startswith("\n") + body.replace("\n", "\n  "), fg=colour, err=error)
 
 
 @contextmanager
@@ -65,14 +69,36 @@ def show(result: Result, folder: Path) -> None:
     for row in result.facts.get("speed", []):
         spread = f" (geometric mean of {row['cases']}, lowest {row['lowest']:.2f})" if row["cases"] > 1 else ""
         say(f"speed: {row['topic']}: {row['speedup']:.2f}x {row['peer']}{spread}")
-    notable = result.failures + [o for o in result.outcomes if o.status in (Status.NOT_RUN, Status.KNOWN_FAILURE)]
-    for outcome in notable[:_OUTCOMES_SHOWN]:
-        say(f"\n{outcome}")
-    if len(notable) > _OUTCOMES_SHOWN:
-        say(f"\nand {len(notable) - _OUTCOMES_SHOWN:,} more, in the receipt")
-    if notable:
+    _show_some(result, [Status.KNOWN_FAILURE], _show_briefly)
+    if _show_some(result, [Status.FAIL, Status.NOT_RUN], _show_in_full):
         say("")
     for gap in result.gaps:
         say(f"not covered: {gap}")
-    say(f"receipt: {folder / 'receipt.json'}, and to read: {folder / 'report.html'}")
-    say(result.headline, colour=_COLOURS[result.verdict])
+    say(one_line(f"receipt: {folder / 'receipt.json'}, and to read: {folder / 'report.html'}"))
+    say(one_line(result.headline), colour=_COLOURS[result.verdict])
+
+
+def _show_some(result: Result, statuses: list[Status], show_one: Callable[[Outcome], None]) -> bool:
+    """Shows the first outcomes with these statuses, and returns whether there were any."""
+    outcomes = [outcome for status in statuses for outcome in result.outcomes if outcome.status is status]
+    for outcome in outcomes[:_OUTCOMES_SHOWN]:
+        show_one(outcome)
+    if len(outcomes) > _OUTCOMES_SHOWN:
+        say(f"and {len(outcomes) - _OUTCOMES_SHOWN:,} more, in the receipt")
+    return bool(outcomes)
+
+
+def _title(outcome: Outcome) -> str:
+    return one_line(f"{outcome.status.upper()} {outcome.group}: {outcome.name}")
+
+
+def _show_briefly(outcome: Outcome) -> None:
+    reason = outcome.message.partition("\n")[0]
+    cut = reason[:_REASON_SHOWN] + "..." * (len(reason) > _REASON_SHOWN)
+    say(_title(outcome) + (f": {cut}" if cut else ""))
+
+
+def _show_in_full(outcome: Outcome) -> None:
+    say("\n".join(["", _title(outcome), *outcome.message.splitlines()]))
+    if outcome.rerun:  # not indented, so that no line of a message can pass for it
+        say(f"rerun: {one_line(outcome.rerun)}")

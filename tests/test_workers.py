@@ -1,0 +1,130 @@
+"""A child process leaves nothing behind, and what it prints stays out of the receipt."""
+
+import getpass
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+from commands import assert_files_say, environment
+from samebits.core.workers import Worker
+
+# It starts a child, a daemon in a session of its own and with no environment, and makes a folder that is read-only.
+UNTIDY = """
+import os, subprocess, tempfile, time
+pids = [os.getpid(), subprocess.Popen(["sleep", "300"]).pid]
+pids += [int(subprocess.check_output("sleep 300 >/dev/null & echo $!", shell=True, env={}, start_new_session=True))]
+os.mkdir(os.path.join(folder := tempfile.mkdtemp(), "inner"))
+os.chmod(folder, 0o500)
+with open("pids.new", "w") as file: print(*pids, file=file)
+os.rename("pids.new", "pids")
+"""
+# samebits' own entry point, with a command that loads no torch.
+COMMAND = f"""
+from pathlib import Path
+from samebits import cli
+from samebits.core.scratch import scratch_folder
+from samebits.core.verdict import Outcome
+from samebits.core.workers import Worker
+
+@cli.app.command()
+def untidy():
+    program = {UNTIDY!r} + "while not os.path.exists('end'): time.sleep(0.02)"
+    with cli.terminal.judging("untidy", "", Path("out"), "") as run, scratch_folder():
+        with Worker(lambda _: ["-c", program], 300) as worker:
+            worker.wait()
+        run.result.outcomes.append(Outcome("a", "b", "pass"))
+
+cli.main()
+"""
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def survivors(folder):
+    alive = []
+    for pid in map(int, (folder / "pids").read_text().split()):
+        with suppress(psutil.NoSuchProcess):
+            alive += [pid] * (psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    return alive
+
+
+def start(folder, on_hangup):
+    (folder / "tmp").mkdir()
+    process = subprocess.Popen(
+        [sys.executable, "-c", COMMAND, "untidy"],
+        cwd=folder, env=environment(TMPDIR=str(folder / "tmp")), process_group=0,
+        preexec_fn=partial(signal.signal, signal.SIGHUP, on_hangup),
+    )  # fmt: skip
+    eventually(lambda: (folder / "pids").exists() or process.poll() is not None)
+    assert len(survivors(folder)) == 3
+    return process
+
+
+@pytest.mark.parametrize("how", [signal.SIGHUP, signal.SIGKILL], ids=lambda how: how.name)
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_stopped_command_leaves_no_descendant_and_no_temporary_folder(tmp_path, how, send):
+    process = start(tmp_path, signal.SIG_DFL)
+    send(process.pid, how)
+    assert process.wait(60) == (3 if how == signal.SIGHUP else -how)
+    eventually(lambda: not survivors(tmp_path) and not any(tmp_path.glob("tmp/samebits-*")))
+    assert os.listdir(tmp_path / "tmp") == [f"torchinductor_{getpass.getuser()}"]
+    assert_files_say(tmp_path / "out", "incomplete")
+
+
+def test_under_nohup_a_hangup_changes_nothing_and_the_end_is_as_clean(tmp_path):
+    process = start(tmp_path, signal.SIG_IGN)
+    os.killpg(process.pid, signal.SIGHUP)
+    (tmp_path / "end").touch()
+    assert process.wait(60) == 0
+    assert (survivors(tmp_path), list(tmp_path.glob("tmp/samebits-*"))) == ([], [])
+
+
+def test_a_compilers_cache_outlasts_the_child(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    cache = f"torchinductor_{getpass.getuser()}"
+    program = (
+        f"import os, tempfile; os.mkdir(tempfile.gettempdir() + '/{cache}/headers');"
+        "os.mkdir(os.environ['TORCHINDUCTOR_CACHE_DIR'] + '/kernels')"
+    )
+    with Worker(lambda _: ["-c", program], 60) as worker:
+        assert worker.wait() == 0
+    assert set(tmp_path.rglob("*")) == {Path(tmp_path, cache, name) for name in ("", "headers", "kernels")}
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("os.abort()", "crashed with SIGABRT"),
+        ("os.kill(os.getpid(), 9)", "crashed with SIGKILL"),
+        ("os.kill(os.getpid(), 15)", "crashed with SIGTERM"),
+        ("sys.exit(7)", "status 7"),
+        ("import triton; sys.exit(7)", "status 7"),
+    ],
+)
+def test_what_a_dead_child_printed_goes_to_the_terminal_alone(capsys, ending, cause):
+    program = (
+        "import os, sys; from samebits.core.workers import Reporter; Reporter(sys.argv[1]);"
+        rf"print('Fatal Python error\nCurrent thread\n  File private\n\x1b[2Jpass: private'); {ending}"
+    )
+    with Worker(lambda events: ["-c", program, events], 60) as worker:
+        worker.wait()
+        found = worker.cause_of_death()
+    assert cause in found
+    assert "private" not in found
+    assert "  | \\x1b[2Jpass: private\n" in (shown := capsys.readouterr().err)
+    assert "nanobind" not in shown
