@@ -1,4 +1,6 @@
 import json
+import runpy
+import shlex
 import shutil
 import signal
 import socket
@@ -6,15 +8,19 @@ import subprocess
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
+import torch
+import typer
 
 from commands import COMMAND, ROOT, Run, assert_files_say, environment, samebits
-from samebits.core.verdict import Result
+from samebits.cli import app
+from samebits.core.text import one_line
+from samebits.core.verdict import Outcome, Result, Status
 from samebits.jobs.receipt.privacy import Scrubber
-from samebits.jobs.suites.run import PytestSession, SuiteRun
+from samebits.jobs.receipt.writer import ReceiptWriter
+from samebits.jobs.suites.run import PytestSession, SuiteRun, rerun_command
 
 HEADER = "import ctypes, os, time, pytest\npytestmark = pytest.mark.cpu\n"
 
@@ -67,6 +73,53 @@ def test_only_a_skip_that_says_so_first_is_outside_the_scope(tmp_path, body, ver
     assert (run.result.verdict, run.outside_scope) == (verdict, outside)
 
 
+def test_what_a_failed_check_printed_or_held_is_not_in_its_outcome(tmp_path, capsys):
+    source = "def test_a():\n held = 'lo' + 'cal'\n print('pri' + 'nted')\n raise ValueError\n"
+    source += "def test_b(capfd):\n with capfd.disabled(): print('last' + ' words')\n os.abort()"
+    result, shown = run_suite(tmp_path, HEADER + source), capsys.readouterr().err
+    assert [failure.name for failure in result.failures] == ["a", "b"]
+    assert not any(word in str(result) for word in ("'local'", "printed", "last words"))
+    assert "  | printed" in shown
+    assert "last words" in shown
+
+
+def test_the_rerun_command_of_every_check_selects_it_alone(tmp_path):
+    run, session = SuiteRun(Result("card", "cpu"), tmp_path, 300), PytestSession(["--collect-only"], on_gpu=False)
+    run.run(session)
+    assert not run.result.outcomes
+    assert any("[cpu-the CPU]" in node_id for node_id in session.collected)
+    assert len(set(session.collected)) == len(session.collected)  # so an equal id selects one check
+    card, scrubber = typer.main.get_command(app).commands["card"], Scrubber()
+    for node_id in session.collected:
+        stored = scrubber.text(rerun_command(node_id, on_gpu=False), "fact")
+        assert card.make_context("card", shlex.split(one_line(stored))[2:]).params["only"] == node_id
+
+
+def test_a_rerun_command_runs_its_check_and_none_with_a_like_name(tmp_path, checkout):
+    for file in ("test_a.py", "test_b.py"):
+        source = "@pytest.mark.parametrize('on', ['the CPU', 'the cpu', 'the CPU]s'])\ndef test_x(on): assert 0"
+        (tmp_path / "suites" / file).write_text(HEADER + source)
+    command = rerun_command("test_a.py::test_x[the CPU]", on_gpu=False) + " --shared"
+    (check,) = checkout(*shlex.split(command)[2:]).receipt["checks"]
+    assert (check["group"], check["name"], check["rerun"]) == ("a", "x[the CPU]", command)
+
+
+def test_a_shared_run_has_no_benchmarks_and_says_so(tmp_path, checkout):
+    (tmp_path / "suites/test_packing.py").write_text(HEADER + "def test_a(): assert 1")
+    run = checkout("--shared")
+    run.assert_verdict("pass")
+    assert run.receipt["scope"] == "cpu, on a shared machine and without benchmarks"
+    assert [check["group"] for check in run.receipt["checks"]] == ["packing"]
+    assert not (run.folder / "benchmark.json").exists()
+    assert "nanobind" not in run.output
+
+
+@pytest.mark.parametrize(("capability", "compiled"), [((8, 6), ["e5m2"]), ((8, 9), ["e4m3", "e5m2"])])
+def test_an_e4m3_cast_is_compiled_only_for_a_gpu_that_has_it(monkeypatch, capability, compiled):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert runpy.run_path(ROOT / "suites/test_fp8_casts.py")["compiled_targets"]("cuda") == compiled
+
+
 def test_a_hang_fails_and_names_its_place(tmp_path):
     result = run_suite(tmp_path, HEADER + "def test_stuck(): time.sleep(600)", timeout=5)
     (failure,) = result.failures
@@ -117,7 +170,7 @@ def test_the_users_pytest_settings_cannot_hide_a_wrong_byte(tmp_path, checkout):
     frozen = (tmp_path / "fixtures/digests.json").read_bytes()
     run = checkout(PYTEST_ADDOPTS="-k refused", PYTEST_PLUGINS="absent")
     run.assert_verdict("fail")
-    assert "rerun: samebits card --device cpu -k 'test_frozen_packing[" in run.output
+    assert "rerun: samebits card --device cpu --only 'test_packing.py::test_frozen_packing[" in run.output
     assert str(tmp_path) not in json.dumps(run.receipt)
     assert (tmp_path / "fixtures/digests.json").read_bytes() == frozen
 
@@ -141,14 +194,15 @@ def test_a_bad_call_exits_with_2(tmp_path, arguments):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=lambda how: how.name)
 def test_a_stopped_run_leaves_no_pass_and_no_process(tmp_path, how):
-    (tmp_path / "receipt.json").write_text('{"verdict": "pass"}')
+    ReceiptWriter(tmp_path).end(Result("card", "cpu", [Outcome("a", "b", Status.PASS)]))
     heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs inherit "ignore"
     command = [*COMMAND, "card", "--device", "cpu", "--out", tmp_path]
     process = psutil.Popen(command, env=environment(), preexec_fn=heed_interrupts)
-    while not (workers := process.children()):
+    while not any("pytest" in child.cmdline() for child in process.children()):
         assert process.poll() is None
         time.sleep(0.1)
     time.sleep(0.5)
+    workers = process.children(recursive=True)
     process.send_signal(how)
     code = process.wait(60)
     assert_files_say(tmp_path, "incomplete")
@@ -167,16 +221,3 @@ def test_the_plugin_leaves_other_peoples_runs_alone(tmp_path):
     )
     command = [sys.executable, "-m", "pytest", "-p", "samebits.jobs.suites.plugin", "--strict-markers"]
     assert subprocess.run(command, cwd=tmp_path, env=environment()).returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("text", "scrubbed"),
-    [
-        ('File "/srv/ada lovelace/kernel.py", line 3', 'File "kernel.py", line 3'),
-        ("at /opt/venv/lib/torch/nn.py:12 and (/data/x.bin)", "at nn.py:12 and (x.bin)"),
-        (f"{Path.cwd()}/examples/a.py:norm", "examples/a.py:norm"),
-        ("https://pytorch.org/docs/a and K / 2 and a/b/c", "https://pytorch.org/docs/a and K / 2 and a/b/c"),
-    ],
-)
-def test_paths_are_taken_out_of_messages(text, scrubbed):
-    assert Scrubber().prose(text) == scrubbed

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -20,19 +21,30 @@ from samebits.jobs.suites.run import PytestSession, require_valid_filter, suite_
 _MOST_SESSIONS_A_SCOPE = 5
 
 
-def check_machine(
-    run: Run,
-    guard: Guard,
-    device: str | None,
-    markers: Sequence[str],
-    keyword: str | None,
-    vllm: bool | None,
-    soak: float | None,
-    timeout: float,
-) -> None:
-    """Runs the scopes in `markers`, or with none every scope that this machine has, and then any soak."""
-    result = run.result
-    require_valid_filter(keyword or "")
+@dataclass(frozen=True)
+class Selection:
+    """Which checks to run, as the options of `samebits card` say."""
+
+    markers: Sequence[str] = ()  # the scopes; with none, every scope that this machine has
+    keyword: str | None = None
+    only: str | None = None
+    vllm: bool | None = None
+    soak: float | None = None
+    shared: bool = False
+
+    @property
+    def filters(self) -> list[str]:
+        """The arguments with which pytest leaves checks out."""
+        options = {"-k": self.keyword, "--samebits-only": self.only}
+        return [f"{option}={value}" for option, value in options.items() if value is not None]
+
+
+def check_machine(run: Run, guard: Guard, device: str | None, selection: Selection, timeout: float) -> None:
+    """Runs the suites of the selected scopes, and then any soak."""
+    result, markers, vllm, soak = run.result, selection.markers, selection.vllm, selection.soak
+    require_valid_filter(selection.keyword or "")
+    if selection.shared and soak is not None:
+        raise InputError("a soak fills the GPU's memory, so it cannot go with --shared")
     if "gpu" in markers and device == "cpu":
         raise InputError("-m gpu and --device cpu contradict each other")
     if (soak is None and "soak" in markers) or math.isnan(soak or 0):
@@ -42,8 +54,9 @@ def check_machine(
     available = {"cpu": True, "gpu": device != "cpu", "vllm": with_vllm}
     scopes = [scope for scope in available if (scope in markers if markers else available[scope])]
     result.scope = ", ".join([*scopes, *([] if soak is None else [f"a soak of {soak:g} min"])])
-    if keyword is not None:
-        result.gaps.append(f"the run was filtered with -k {keyword!r}")
+    result.scope += ", on a shared machine and without benchmarks" * selection.shared
+    filters = {"-k": selection.keyword, "--only": selection.only}
+    result.gaps += [f"the run was filtered with {flag} {text!r}" for flag, text in filters.items() if text is not None]
     if "vllm" in scopes and (problem := vllm_setup.why_unusable()):
         result.gaps.append(f"{problem} (--no-vllm leaves it out of the scope)")
         scopes.remove("vllm")
@@ -51,7 +64,7 @@ def check_machine(
         on_gpu = require_first_card(device) != "cpu" and (scopes != ["cpu"] or soak is not None)
         with run.guarded(guard, on_gpu):
             if scopes:
-                _run_suites(run, scopes, on_gpu, keyword, timeout)
+                _run_suites(run, scopes, on_gpu, selection, timeout)
             if soak is not None:
                 _run_soak(run, soak, "cuda" if on_gpu else "cpu", timeout)
 
@@ -65,16 +78,16 @@ def _run_soak(run: Run, minutes: float, device: str, timeout: float) -> None:
         outcome.rerun = outcome.rerun and f"samebits card --device {device} -m soak --soak {minutes:g}"
 
 
-def _run_suites(run: Run, scopes: list[str], on_gpu: bool, keyword: str | None, timeout: float) -> None:
-    result, filters = run.result, [] if keyword is None else [f"-k={keyword}"]
-    selections = {"cpu": "cpu", "gpu": "gpu and not vllm", "vllm": "vllm" if on_gpu else "vllm and not gpu"}
+def _run_suites(run: Run, scopes: list[str], on_gpu: bool, selection: Selection, timeout: float) -> None:
+    result, filters = run.result, selection.filters
+    expressions = {"cpu": "cpu", "gpu": "gpu and not vllm", "vllm": "vllm" if on_gpu else "vllm and not gpu"}
     cores = len(os.sched_getaffinity(0))
-    count = min(max(2, cores // 3), _MOST_SESSIONS_A_SCOPE, cores)
+    count = 1 if selection.only else min(max(2, cores // 3), _MOST_SESSIONS_A_SCOPE, cores)
     threads = min(torch.get_num_threads(), max(1, cores // (len(scopes) * count)))
 
     def session_for(scope: str) -> PytestSession:
         variables = vllm_setup.environment_for("cuda" if on_gpu else "cpu") if scope == "vllm" else {}
-        arguments = ["-m", f"{selections[scope]} and not benchmark", f"--samebits-claims={suites.scratch}/{scope}"]
+        arguments = ["-m", f"{expressions[scope]} and not benchmark", f"--samebits-claims={suites.scratch}/{scope}"]
         return PytestSession([*arguments, *filters], on_gpu and scope != "cpu", threads, variables)
 
     def on_tick() -> None:
@@ -87,13 +100,18 @@ def _run_suites(run: Run, scopes: list[str], on_gpu: bool, keyword: str | None, 
         # The benchmarks come last and alone, so that nothing competes with them.
         timings = suites.scratch / "benchmark.json"
         # vLLM sets a process up for one device, so on the CPU it has no benchmark.
-        if chosen := " or ".join(f"({selections[scope]})" for scope in scopes if on_gpu or scope != "vllm"):
+        chosen = " or ".join(f"({expressions[scope]})" for scope in scopes if on_gpu or scope != "vllm")
+        if chosen and not selection.shared:
             arguments = ["-m", f"({chosen}) and benchmark", f"--benchmark-json={timings}", *filters]
             suites.run(PytestSession(arguments, on_gpu))
         run.writer.keep_benchmarks(timings)
     found = {scope for (scope, _), session in sessions.items() if session.collected}
-    empty = [scope for scope in scopes if scope not in found and keyword is None]
+    empty = [scope for scope in scopes if scope not in found and not filters]
     result.gaps += [f"no check of scope {scope} was found (-m and --no-vllm narrow the scope)" for scope in empty]
+    if selection.only is not None and not any(session.collected for session in suites.sessions):
+        raise InputError(f"--only {selection.only!r} is not the id of a check in this scope: a failure prints its id")
+    for failure in result.failures:
+        failure.rerun += " --shared" * (selection.shared and bool(failure.rerun))
     if suites.outside_scope:
         result.facts["outside_scope"] = sorted(suites.outside_scope)
         result.scope += ", without " + " and ".join(sorted(reason.partition(":")[0] for reason in suites.outside_scope))

@@ -22,13 +22,16 @@ def lock_path(folder: Path, uuid: str) -> Path:
 
 
 @contextmanager
-def hold_lock(path: Path, inherited: int | None = None) -> Iterator[None]:
-    """Takes the lock, or shows that the descriptor `inherited` already holds it."""
+def hold_lock(path: Path, inherited: int | None = None, shared: bool = False) -> Iterator[None]:
+    """Takes the lock, or shows that the descriptor `inherited` already holds it.
+
+    Shared runs hold it together. They still keep off a run that has the GPU to itself, which they would spoil.
+    """
     descriptor = _open_for_all_users(path)
     try:
         if inherited is not None:
             _require_holder(inherited, descriptor, path)
-        elif not _try_lock(descriptor, fcntl.LOCK_EX):
+        elif not _try_lock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
             raise NotSolo(f"the GPU is busy: its lock {path.name} is held by {_holder(descriptor)}")
         yield
     finally:

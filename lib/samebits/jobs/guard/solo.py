@@ -13,15 +13,17 @@ import psutil
 import torch
 
 from samebits.core.machine.identity import peak_resident_bytes
-from samebits.core.machine.nvml import DriverError, Gpu
+from samebits.core.machine.nvml import CannotTell, DriverError, Gpu
 from samebits.jobs.guard.lock import NotSolo, hold_lock, lock_path
 from samebits.jobs.guard.occupancy import Occupancy, in_host_pid_namespace
 from samebits.jobs.guard.settings import GuardSettings, read_settings
 
 
 class Guard:
-    def __init__(self, settings: GuardSettings, inherited_lock: int | None = None) -> None:
-        self._settings, self._inherited_lock = settings, inherited_lock
+    def __init__(self, settings: GuardSettings, inherited_lock: int | None = None, shared: bool = False) -> None:
+        self._settings, self._inherited_lock, self._shared = settings, inherited_lock, shared
+        self._watching = not shared  # whether it looks for other processes on the GPU
+        self._limit = "the GPU was shared, so occupancy was not checked" if shared else None
         self._gpu: Gpu | None = None
         self._occupancy = Occupancy(in_host_pid_namespace())
         self._family_pids: set[int] = set()  # ever seen: the driver may list a child just after it has gone
@@ -29,9 +31,9 @@ class Guard:
         self._inspections = 0
 
     @classmethod
-    def configured(cls, config: Path | None, inherited_lock: int | None) -> Guard:
-        """Returns the guard that `--config` and `--lock-fd` ask for."""
-        return cls(read_settings(config), inherited_lock)
+    def configured(cls, config: Path | None, inherited_lock: int | None, shared: bool = False) -> Guard:
+        """Returns the guard that `--config`, `--lock-fd` and `--shared` ask for."""
+        return cls(read_settings(config), inherited_lock, shared)
 
     @contextmanager
     def holding(self, on_gpu: bool) -> Iterator[None]:
@@ -50,17 +52,31 @@ class Guard:
         if (visible := torch.cuda.device_count()) != 1:
             raise NotSolo(f"{visible} GPUs are visible, and a run takes exactly one: set CUDA_VISIBLE_DEVICES")
         gpu, pinned = Gpu(), self._settings.uuid
-        if pinned is not None and pinned.lower().removeprefix("gpu-") != gpu.uuid.lower().removeprefix("gpu-"):
+        if pinned is not None and _bare(pinned) != _bare(gpu.uuid):
             raise NotSolo(f"the visible GPU is {gpu.uuid}, and the pin asks for {pinned}")
-        stack.enter_context(hold_lock(lock_path(Path(self._settings.lock_folder), gpu.uuid), self._inherited_lock))
-        self._family()
-        self._occupancy.require_idle(gpu.computing_pids(), gpu.unexplained_bytes(), self._family_pids)
+        path = lock_path(Path(self._settings.lock_folder), gpu.uuid)
+        stack.enter_context(hold_lock(path, self._inherited_lock, self._shared))
         self._gpu = gpu
+        self._family()
+        computing, unexplained_bytes = self._computing_pids(), 0
+        try:
+            unexplained_bytes = gpu.unexplained_bytes() if self._watching else 0
+        except CannotTell as reason:
+            self._limit = f"{reason}, so a process that is hidden from this one would not be noticed"
+        self._occupancy.require_idle(computing, unexplained_bytes, self._family_pids)
+
+    def _computing_pids(self) -> set[int]:
+        """Returns the processes on the GPU. If the driver cannot tell, the lock alone guards the run from then on."""
+        try:
+            return self._gpu.computing_pids() if self._gpu and self._watching else set()
+        except CannotTell as reason:
+            self._watching, self._limit = False, f"{reason}, so only the lock kept others off it"
+            return set()
 
     def inspect(self) -> None:
         """Raises NotSolo if a stranger is on the GPU or a pin is broken. Call it often."""
         self._inspections += 1
-        computing = self._gpu.computing_pids() if self._gpu else set()
+        computing = self._computing_pids()
         resident = 0
         for process in self._family():
             with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
@@ -93,5 +109,11 @@ class Guard:
         del pins["lock_folder"]
         facts = {"pins": pins, "inspections": self._inspections, "peak_resident_bytes": self._peak_resident_bytes}
         if self._gpu:
-            facts |= {"lock": "taken" if self._inherited_lock is None else "inherited", "limit": self._occupancy.limit}
+            limits = filter(None, [self._limit, self._occupancy.limit if self._watching else None])
+            lock = "inherited" if self._inherited_lock is not None else "shared" if self._shared else "taken"
+            facts |= {"lock": lock, "limit": "; ".join(limits) or None}
         return facts
+
+
+def _bare(uuid: str) -> str:
+    return uuid.lower().removeprefix("gpu-").removeprefix("mig-")

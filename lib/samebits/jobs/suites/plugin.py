@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import asdict
@@ -17,12 +16,14 @@ from samebits.core.errors import shortage
 from samebits.core.verdict import Outcome, Status
 
 SCOPES = {"cpu": "needs only a CPU", "gpu": "needs an NVIDIA GPU", "vllm": "needs vLLM"}
+_MOST_PRINTED = 4000  # characters
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("samebits", "set by samebits for the runs that it starts")
     group.addoption("--samebits-events", metavar="FILE", help="report each test to this file")
     group.addoption("--samebits-claims", metavar="DIR", help="share the tests with the other runs that claim them here")
+    group.addoption("--samebits-only", metavar="ID", help="run just the test with this id")
     group.addoption("--samebits-benchmarks", nargs=2, metavar=("FILE", "DEVICE"), help="what the gate is to time")
     group.addoption("--samebits-soak", nargs=2, metavar=("MINUTES", "DEVICE"), help="how long to soak, and what")
 
@@ -40,12 +41,6 @@ def name_of(node_id: str) -> tuple[str, str]:
     return PurePath(file).stem.removeprefix("test_"), re.sub("^Test|(^|(?<=::))test_", "", test) or "collection"
 
 
-def rerun_command(node_id: str, on_gpu: bool) -> str:
-    return shlex.join(
-        ["samebits", "card", "--device", "cuda" if on_gpu else "cpu", "-k", " and ".join(node_id.split("::")[1:])]
-    )
-
-
 class _Recorder:
     def __init__(self, events_file: str) -> None:
         from samebits.core.workers import Reporter
@@ -54,10 +49,13 @@ class _Recorder:
         self._phases: list[pytest.TestReport] = []
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        if (only := config.getoption("samebits_only")) is not None:
+            items[:] = [item for item in items if item.nodeid == only]
         for item in items:
             if not any(item.get_closest_marker(scope) for scope in SCOPES):
-                raise pytest.UsageError(f"{item.nodeid} is in no scope: mark it {', '.join(SCOPES)}")
+                problem = f"it is in no scope: mark it {', '.join(SCOPES)}"
+                self._send(item.nodeid, Outcome(*name_of(item.nodeid), Status.FAIL, problem))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
@@ -94,8 +92,7 @@ class _Recorder:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
             status = Status.FAIL if report.failed else Status.NOT_RUN
-            outcome = Outcome(*name_of(report.nodeid), status, report.longreprtext)
-            self._reporter.send("outcome", node_id=report.nodeid, outcome=asdict(outcome))
+            self._send(report.nodeid, Outcome(*name_of(report.nodeid), status, report.longreprtext), report)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._reporter.send("collected", node_ids=[item.nodeid for item in session.items])
@@ -111,21 +108,19 @@ class _Recorder:
         phases = self._phases
         outcome = Outcome(*name_of(nodeid), *_status(phases), seconds=sum(phase.duration for phase in phases))
         outcome.facts = dict(phases[-1].user_properties)
-        if outcome.status is Status.FAIL:
-            markers = phases[-1].keywords
-            outcome.rerun = rerun_command(nodeid, "gpu" in markers or ("vllm" in markers and _has_gpu()))
-        self._reporter.send("outcome", node_id=nodeid, outcome=asdict(outcome))
+        self._send(nodeid, outcome, phases[-1])
+
+    def _send(
+        self, node_id: str, outcome: Outcome, report: pytest.TestReport | pytest.CollectReport | None = None
+    ) -> None:
+        """Reports an outcome. What a failed test printed goes beside it, since it is for the terminal alone."""
+        printed = report.capstdout + report.capstderr if report and outcome.status is Status.FAIL else ""
+        self._reporter.send("outcome", node_id=node_id, outcome=asdict(outcome), printed=printed[-_MOST_PRINTED:])
 
     def pytest_unconfigure(self) -> None:
         from samebits.core.machine.identity import describe_process
 
         self._reporter.send("finished", process=describe_process())
-
-
-def _has_gpu() -> bool:
-    import torch
-
-    return torch.cuda.is_available()
 
 
 def _status(phases: list[pytest.TestReport]) -> tuple[Status, str]:

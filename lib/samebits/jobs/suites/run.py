@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import tempfile
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,9 +14,11 @@ from _pytest.mark.expression import Expression  # pytest has no public parser of
 
 from samebits.core import paths
 from samebits.core.errors import InputError
+from samebits.core.scratch import scratch_folder
+from samebits.core.text import show_output
 from samebits.core.verdict import OUTSIDE_SCOPE, Outcome, Result, Status
 from samebits.core.workers import Event, Worker, follow
-from samebits.jobs.suites.plugin import name_of, rerun_command
+from samebits.jobs.suites.plugin import name_of
 
 _PYTEST_ENDED_NORMALLY = (0, 1, 5)  # all passed, some failed, none selected
 # Otherwise malloc hands memory back between calls in only some processes, and that moves times by a tenth.
@@ -71,12 +73,11 @@ class SuiteRun:
         environment |= _STEADY_HEAP | dict(session.variables)
         if session.threads:
             environment["OMP_NUM_THREADS"] = str(session.threads)
-        own_folder = self.scratch / f"session-{[id(other) for other in self.sessions].index(id(session))}"
         arguments = [
             "-m", "pytest", "-c", os.devnull, f"--rootdir={self.suites}", f"--confcutdir={self.suites}",
             "-p", "samebits.jobs.suites.plugin", "-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider",
             "--import-mode=importlib", "--strict-markers", "--continue-on-collection-errors", "--tb=short", "-q",
-            f"--basetemp={own_folder}", f"--benchmark-storage={self.scratch}", *session.arguments,
+            "-p", "no:faulthandler", f"--benchmark-storage={self.scratch}", *session.arguments,
             str(self.suites / session.file),
         ]  # fmt: skip
         return Worker(lambda events: [*arguments, f"--samebits-events={events}"], self.timeout, environment)
@@ -93,7 +94,8 @@ class SuiteRun:
                     self.outside_scope.add(outcome.message.removeprefix(OUTSIDE_SCOPE))
                 # Every session collects every file, so each would report one that does not import.
                 elif not any(event["node_id"] in other.reported for other in self.sessions):
-                    self.result.outcomes.append(outcome)
+                    self._add(session, event["node_id"], outcome)
+                    show_output(f"{outcome.group}: {outcome.name} printed", event["printed"])
                 session.reported.add(event["node_id"])
                 session.running = None
             case "finished":
@@ -101,11 +103,17 @@ class SuiteRun:
             case "ended":
                 self._close(session, worker)
 
+    def _add(self, session: PytestSession, node_id: str, outcome: Outcome) -> None:
+        if outcome.status is Status.FAIL and "::" in node_id:
+            outcome.rerun = rerun_command(node_id, session.on_gpu)
+        self.result.outcomes.append(outcome)
+
     def _close(self, session: PytestSession, worker: Worker) -> None:
         """Fails the check that was running, or else the session itself, if its process ended too soon."""
         if session.running:
-            rerun = rerun_command(session.running, session.on_gpu)
-            self.result.outcomes.append(Outcome(*name_of(session.running), Status.FAIL, worker.cause_of_death(), rerun))
+            self._add(
+                session, session.running, Outcome(*name_of(session.running), Status.FAIL, worker.cause_of_death())
+            )
             session.reported.add(session.running)
         elif session.process is None or worker.exit_code not in _PYTEST_ENDED_NORMALLY:
             self.result.outcomes.append(Outcome("pytest", "runs to its end", Status.FAIL, worker.cause_of_death()))
@@ -114,8 +122,13 @@ class SuiteRun:
 @contextmanager
 def suite_run(result: Result, timeout: float, on_tick: Callable[[], None] = lambda: None) -> Iterator[SuiteRun]:
     """Yields a run of the shipped suites, with a scratch folder that lasts as long as the block."""
-    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
-        yield SuiteRun(result, Path(scratch), timeout, on_tick)
+    with scratch_folder() as scratch:
+        yield SuiteRun(result, scratch, timeout, on_tick)
+
+
+def rerun_command(node_id: str, on_gpu: bool) -> str:
+    """Returns the command that runs this check alone. `-k` could not: it matches parts of names, without spaces."""
+    return shlex.join(["samebits", "card", "--device", "cuda" if on_gpu else "cpu", "--only", node_id])
 
 
 def require_valid_filter(keyword: str) -> None:
