@@ -85,16 +85,15 @@ class Capture:
                 raise DamagedData(f"sequence {number} is in the capture {times} times")
 
     def _require_sizes(self) -> None:
-        seen = set()
+        for name, times in Counter(file.name for file in self._files).most_common(1):
+            if times > 1:
+                raise DamagedData(f"{name} is listed in the manifest {times} times")
         for file in self._files:
             path = self._folder / file.name
             if not path.is_file():
                 raise DamagedData(f"{file.name} is listed in the manifest, but missing")
             if path.stat().st_size != file.bytes:
                 raise _altered(file)
-            if file.name in seen:
-                raise DamagedData(f"{file.name} is listed in the manifest twice")
-            seen.add(file.name)
 
     @property
     def digest(self) -> str:
