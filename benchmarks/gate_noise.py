@@ -9,6 +9,7 @@ from pathlib import Path
 
 from samebits.core import paths
 from samebits.jobs.bench import gate
+from samebits.jobs.bench.baselines import Baseline
 from samebits.jobs.bench.job import measure
 
 SUBJECTS = """
@@ -42,7 +43,7 @@ def main(runs: int) -> None:
             return measure(file.name, "cpu", 600, lambda done, total: None)
 
         entries = gate.entries_of(gate.pooled([run() for _ in range(7)]))
-        baseline, tallies = gate.Baseline(model="", libraries={}, entries=entries), (Counter(), Counter())
+        baseline, tallies = Baseline(model="", libraries={}, entries=entries), (Counter(), Counter())
         names = [name.partition("-")[0] for name in entries]
         for number in range(runs):
             for tally, slowed in zip(tallies, ("", names[number % len(names)]), strict=True):

@@ -1,9 +1,12 @@
 """The measurements of `samebits bench`, which alone collects this file. The command holds them to a baseline."""
 
 import gc
+import random
 import statistics
 import time
+from dataclasses import asdict
 
+import numpy as np
 import pytest
 import torch
 
@@ -22,6 +25,8 @@ SECONDS_FOR_MORE_BLOCKS = 10
 def pytest_generate_tests(metafunc):
     file, device = metafunc.config.getoption("samebits_benchmarks")
     scope = pytest.mark.cpu if device == "cpu" else pytest.mark.gpu
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)  # so that weights which the file draws as it loads give the same workload in every process
     try:
         found = list(benchmarks_in(vars(import_file(file)), device))
         if not found:
@@ -34,7 +39,7 @@ def pytest_generate_tests(metafunc):
 
 @torch.no_grad()
 def test_time(case, rows, target, in_rounds, record):
-    blocks, floors, started = [], [], time.monotonic()
+    blocks, floors, workloads, started = [], [], [], time.monotonic()
 
     def one_block():
         if len(blocks) < 5 or time.monotonic() - started < SECONDS_FOR_MORE_BLOCKS:
@@ -42,6 +47,8 @@ def test_time(case, rows, target, in_rounds, record):
             blocks.append(timed_pairs(setup, SECONDS_A_BLOCK))
             setup.require_right_output()
             floors.append(setup.floor_seconds())
+            if not workloads:
+                workloads.append(setup.workload)
         return statistics.median(seconds for seconds, _ in blocks[-1])
 
     gc.disable()
@@ -54,4 +61,4 @@ def test_time(case, rows, target, in_rounds, record):
     timing = timing_of(blocks) | {"floor_seconds": floors[0]}
     if (seconds := timing["seconds"]) < floors[0]:
         pytest.fail(f"{seconds:.3g} s is below the physical floor of {floors[0]:.3g} s: the work was not done", False)
-    record(timing=timing)
+    record(timing=timing, workload=asdict(workloads[0]))

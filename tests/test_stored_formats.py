@@ -12,7 +12,7 @@ import oracles
 from commands import ROOT
 from samebits import Result, assert_same_bits, load_bundle, write_bundle
 from samebits.inference.bundles.component import parse_component
-from samebits.jobs.bench.gate import read_baseline
+from samebits.jobs.bench.baselines import read_baseline
 from samebits.jobs.capture.store import Capture
 from samebits.jobs.compare.receipts import parse_receipt
 from samebits.jobs.diff import diff

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samebits.core.bits.elements import as_words
 from samebits.core.bits.seeded import Seeded
 from samebits.core.bits.trees import leaves, tensors_in
 from samebits.core.files.documents import Number
@@ -55,12 +56,11 @@ def _sample(tensor: torch.Tensor) -> tuple[float, ...]:
     if not tensor.numel():
         return ()
     places = Seeded("workload").integers(0, tensor.numel() - 1, (_SAMPLED,))
-    flat = tensor.detach().reshape(-1).cpu()
-    # Through their bytes, since torch cannot index every dtype.
-    picked = flat.contiguous().view(torch.uint8).view(len(flat), -1)[places].flatten()
+    flat = (tensor.real if tensor.is_complex() else tensor).detach().reshape(-1)
+    picked = as_words(flat)[places].cpu()  # torch cannot index every dtype
     if tensor.dtype != torch.float4_e2m1fn_x2:  # whose pairs torch cannot convert
-        picked = picked.view(tensor.dtype)
-    return tuple(float(f"{value:.4g}") for value in picked.real.float().nan_to_num(0, 0, 0).tolist())
+        picked = picked.view(flat.dtype)
+    return tuple(float(f"{value:.4g}") for value in picked.float().nan_to_num(0, 0, 0).tolist())
 
 
 def _alike(now: tuple[tuple[float, ...], ...] | None, before: tuple[tuple[float, ...], ...]) -> bool:

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import math
-import re
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Annotated, Literal
+from dataclasses import replace
 
-from pydantic import Field
-
-from samebits.core.errors import InputError
-from samebits.core.files.documents import Number, Positive, parse, read_document
+from samebits.core.files.documents import validated
 from samebits.core.verdict import Outcome, Result, Status
+from samebits.harness.workload import Workload
+from samebits.jobs.bench.baselines import Baseline, Entry
 
 MARGIN = 0.05
 GROUP = "gate"
@@ -23,36 +19,9 @@ _NEVER_SURER_THAN = 0.005
 _PARTS = 5
 _USUAL_DRIFT = 0.05
 _RUNS_BEFORE_EACH_JUDGING = (1, 3, 7, 15)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Entry:
-    ratio: Positive
-    spread: Annotated[Number, Field(ge=0)]  # of its logarithm, between processes
-    seconds: Positive
-    yardstick_seconds: Positive
-
-
-@dataclass(frozen=True, kw_only=True)
-class Baseline:
-    schema: Literal["samebits.baseline/1"] = "samebits.baseline/1"
-    model: str
-    libraries: dict[str, str]
-    entries: dict[str, Entry]
-
-
-def baseline_path(folder: Path, model: str, subjects: str | None) -> Path:
-    name = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")
-    return folder / (f"{name}.json" if subjects is None else f"{name}.{Path(subjects).stem}.json")
-
-
-def read_baseline(path: Path, model: str) -> Baseline | None:
-    if not path.exists():
-        return None
-    baseline = parse(Baseline, read_document(path, 16 << 20), path)
-    if baseline.model != model:
-        raise InputError(f"{path} is the baseline of {baseline.model}, and this is {model}")
-    return baseline
+# A larger speedup is more likely other work, or a damaged baseline.
+_MOST_SPEEDUP, _MOST_SPEEDUP_OF_UNKNOWN_WORK = 1000, 2
+UNKNOWN_WORK = "its baseline is of version 1, which does not record what was timed"
 
 
 def timing_of(blocks: Sequence[Sequence[tuple[float, float]]]) -> dict[str, float]:
@@ -78,9 +47,17 @@ def pooled(runs: Sequence[Result]) -> Result:
         outcomes = [run.checks.get(name, absent) for run in runs]
         worst = max(outcomes, key=lambda one: (one.status is Status.FAIL, one.status is not Status.PASS))
         timings = [outcome.facts["timing"] for outcome in outcomes if "timing" in outcome.facts]
-        facts = {"timing": _medians(timings)} if len(timings) == len(runs) else {}
+        facts = (
+            {"timing": _medians(timings), "workload": _common_workload(outcomes)} if len(timings) == len(runs) else {}
+        )
         result.outcomes.append(replace(worst, facts=facts))
     return result
+
+
+def _common_workload(outcomes: Sequence[Outcome]) -> Workload:
+    """Returns the processes' workload, less its values if they differ, as weights that nothing seeds make them."""
+    first, *others = (validated(Workload, outcome.facts["workload"], outcome.name) for outcome in outcomes)
+    return replace(first, values=None) if any(other.departure_from(first) for other in others) else first
 
 
 def _medians(timings: Sequence[dict[str, float]]) -> dict[str, float]:
@@ -98,7 +75,10 @@ def _medians(timings: Sequence[dict[str, float]]) -> dict[str, float]:
 def entries_of(result: Result) -> dict[str, Entry]:
     """Returns the baseline's entries for a pooled result that passed."""
     keys = ("ratio", "spread", "seconds", "yardstick_seconds")
-    return {one.name: Entry(**{key: one.facts["timing"][key] for key in keys}) for one in result.outcomes}
+    return {
+        one.name: Entry(**{key: one.facts["timing"][key] for key in keys}, workload=one.facts["workload"])
+        for one in result.outcomes
+    }
 
 
 def gated(measure: Callable[[], Result], baseline: Baseline | None) -> Result:
@@ -132,6 +112,9 @@ def _judge(outcome: Outcome, entry: Entry | None) -> None:
         outcome.message = "it was not timed" if timing is None else "it has no baseline: `--accept` records one"
         return
     change = timing["ratio"] / entry.ratio
+    if mismatch := _why_not_comparable(outcome.facts["workload"], entry, change):
+        outcome.status, outcome.message = Status.NOT_RUN, f"{mismatch}; if that is as meant, accept a new baseline"
+        return
     # A yardstick far from its own baseline means a busy or throttled machine, which the subject may not feel at all.
     pace = timing["yardstick_seconds"] / entry.yardstick_seconds
     drift = max(0, abs(math.log(pace)) - _USUAL_DRIFT)
@@ -146,3 +129,18 @@ def _judge(outcome: Outcome, entry: Entry | None) -> None:
         outcome.status, outcome.message = Status.NOT_RUN, f"too noisy to tell: its time is {figures}"
         if drift:
             outcome.message += f"; its yardstick is {pace - 1:+.0%}, so the machine is busy, throttled or changed"
+    if entry.workload is None:
+        outcome.message = "; ".join(filter(None, [outcome.message, UNKNOWN_WORK]))
+
+
+def _why_not_comparable(workload: Workload, entry: Entry, change: float) -> str | None:
+    if entry.workload and (departure := workload.departure_from(entry.workload)):
+        return f"it is not the work that its baseline timed: {departure}"
+    if change > 1 + MARGIN:
+        return None  # what follows only stands in the way of a pass
+    if not 0.5 <= entry.ratio * entry.yardstick_seconds / entry.seconds <= 2:
+        return "its baseline contradicts itself: the ratio is far from seconds / yardstick_seconds"
+    if change < 1 / (_MOST_SPEEDUP if entry.workload else _MOST_SPEEDUP_OF_UNKNOWN_WORK):
+        too_much = f"it is {1 / change:,.1f} times as fast as its baseline, too much to take for the same work"
+        return too_much if entry.workload else f"{too_much}: {UNKNOWN_WORK}"
+    return None

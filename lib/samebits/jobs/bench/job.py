@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from samebits.core.files.python_files import require_file
 from samebits.core.machine.devices import require_first_card
 from samebits.core.verdict import REFUSED, Result
 from samebits.jobs.bench import gate
+from samebits.jobs.bench.baselines import Baseline, Origin, baseline_path, read_baseline
 from samebits.jobs.guard.solo import Guard
 from samebits.jobs.receipt.writer import ReceiptWriter
 from samebits.jobs.run import Run
@@ -31,23 +33,30 @@ def bench(
         return
     result, kind, machine = run.result, require_first_card(device), run.result.facts["machine"]
     model = machine["processor"] if kind == "cpu" else machine["card"]["name"]
-    path = gate.baseline_path(baselines, model, file and require_file(file))
+    path = baseline_path(baselines, model, file and require_file(file))
+    origin = Origin.of(Path(file), baselines) if file else None
     result.scope += f" on {model}" + ", measured as the new baseline" * accept
     if accept:
         _require_writable(baselines)
-    baseline = None if accept else gate.read_baseline(path, model)
+    baseline = read_baseline(path, model, origin)  # also to accept, which must not replace that of another file
+    if baseline and not accept and not all(entry.workload for entry in baseline.entries.values()):
+        result.scope += ", against a baseline of version 1, which cannot show that the work is the same"
     one_run = partial(measure, file, kind, timeout, run.tick, run.writer)
     with run.guarded(guard, on_gpu=kind != "cpu"):
         if accept:
             measured = gate.pooled([one_run() for _ in range(_RUNS_OF_A_BASELINE[kind])])
         else:
             measured = gate.gated(one_run, baseline)
-        result.outcomes, result.gaps = measured.outcomes, result.gaps + measured.gaps
+        # A workload holds values of the user's outputs, which have no place in a receipt.
+        result.outcomes = [
+            replace(one, facts={"timing": one.facts["timing"]} if one.facts else {}) for one in measured.outcomes
+        ]
+        result.gaps += measured.gaps
     options = ["--device", kind, "--baselines", str(baselines)]
     for outcome in result.failures:
         outcome.rerun = shlex.join(["samebits", "bench", *filter(None, [file]), *options])
     if accept and result:
-        new = gate.Baseline(model=model, libraries=machine["libraries"], entries=gate.entries_of(result))
+        new = Baseline(model=model, file=origin, libraries=machine["libraries"], entries=gate.entries_of(measured))
         write_atomically(path, serialize(new))
         run.say(f"baseline: {path}")
     elif accept:
