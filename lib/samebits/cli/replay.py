@@ -30,6 +30,9 @@ def replay(
     ] = None,
     freeze: Annotated[Path | None, typer.Option(metavar="FILE", help="Record this run in a new file.")] = None,
     against: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare with a frozen run.")] = None,
+    allow_drop: Annotated[
+        float, typer.Option(metavar="PERCENT", help="How much lower than the frozen run's the acceptance may be.")
+    ] = 5,
     limit: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Score only the first anchors; incomplete.")
     ] = None,
@@ -37,17 +40,19 @@ def replay(
     dtype: options.ModelDtype = "auto",
     config: options.Config = None,
     lock_fd: options.LockDescriptor = None,
+    timeout: options.Timeout = 600,
 ) -> None:
     """Score a drafter on a capture's anchors: accepted drafts per anchor, with error bars."""
     scope = f"{f'split {split}' if split else 'every sequence'} of {capture}, stride {stride}, depth {depth}"
     with judging("replay", scope, out, "scoring") as run:
         from samebits.jobs.guard.solo import Guard
         from samebits.jobs.replay import job
+        from samebits.jobs.replay.task import Task
 
-        job.replay(
-            run, Guard.configured(config, lock_fd), capture, drafter, device=device, split=split, stride=stride,
-            depth=depth, top_k=top_k, temperature=temperature, freeze=freeze, against=against, limit=limit,
-            batch_size=batch_size, dtype=dtype,
+        task = Task(
+            capture=str(capture), drafter=drafter, dtype=dtype, split=split, stride=stride, depth=depth, top_k=top_k,
+            temperature=temperature, batch_size=batch_size, limit=limit, allowed_drop=allow_drop,
         )  # fmt: skip
+        job.replay(run, Guard.configured(config, lock_fd), task, device, freeze, against, timeout)
         if "replay" in run.result.facts:
             show_acceptance(run.result.facts["replay"])

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from samebits.core.bits.digest import tensor_digest
-from samebits.core.errors import InputError
+from samebits.core.errors import InputError, shortage
 from samebits.core.files.python_files import import_file, split_target, user_source_digest
 from samebits.inference.draft.distribution import rounded_logits, unchecked_distribution
 from samebits.inference.draft.reference import TOTAL, top_ranked
@@ -74,9 +74,16 @@ class Drafter(Protocol):
 
     def select(self, anchors: Anchors) -> Selection: ...
 
+    def drafts_to_probe(self, depth: int) -> int:
+        """Returns how many drafts must ignore changes to later tokens before it is taken not to read them."""
+
+
+def is_function(name: str) -> bool:
+    return name.endswith(".py") or ".py:" in name
+
 
 def load_drafter(name: str, target: Target, device: str, dtype: str) -> Drafter:
-    if name.endswith(".py") or ".py:" in name:
+    if is_function(name):
         file, chosen = split_target(name)
         function = getattr(import_file(file), chosen or "drafter", None)
         if not callable(function):
@@ -105,9 +112,9 @@ class FunctionDrafter:
         device, shape = anchors.positions.device, (len(anchors.positions), anchors.depth)
         try:
             emitted = self._function(anchors)
-        except (InputError, torch.OutOfMemoryError):
-            raise
         except (Exception, SystemExit) as error:
+            if isinstance(error, InputError) or shortage(error):
+                raise
             raise DrafterFault(f"the drafter raised {type(error).__name__}") from error  # its text may hold tokens
         parts = emitted if isinstance(emitted, tuple | list) else [emitted]
         fitting = all(isinstance(part, torch.Tensor) and part.shape[:-1] == shape for part in parts)
@@ -117,6 +124,9 @@ class FunctionDrafter:
             return self._checked(parts[0].to(device), parts[1].to(device))
         _require_vocabulary(parts[0].shape[-1], self._target)
         return select_from(parts[0].to(device), anchors.top_k, anchors.temperature)
+
+    def drafts_to_probe(self, depth: int) -> int:
+        return max(16, depth)
 
     def _checked(self, ids: torch.Tensor, counts: torch.Tensor) -> Selection:
         if ids.shape != counts.shape or not ids.numel() or not {ids.dtype, counts.dtype} <= {torch.int32, torch.int64}:
@@ -158,6 +168,9 @@ class ModelDrafter:
             self._sequence, self._selected = anchors._data, self._read(anchors)
         rows = anchors._seen - anchors._info.gen_start
         return Selection(*(part[rows] for part in self._selected))
+
+    def drafts_to_probe(self, depth: int) -> int:
+        return 2  # each costs two readings of a sequence, and a model treats all positions alike
 
     def _read(self, anchors: Anchors) -> list[torch.Tensor]:
         """Returns the parts of the model's selection after each generated token of the sequence."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from samebits.core.errors import InputError
 from samebits.core.files.documents import Count, Digest, Number, parse, read_document, validated
@@ -15,6 +16,8 @@ from samebits.jobs.replay.figures import ARMS
 from samebits.jobs.replay.intervals import estimates
 from samebits.jobs.replay.population import Population
 from samebits.jobs.replay.scoring import RequestScore
+
+_Accepted = Annotated[Number, Field(ge=0, le=64)]  # drafts per anchor, so no more than the greatest --depth
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +48,8 @@ class Identities:
 class FrozenRequest:
     sequence: Count
     anchors: Count
-    sampled: Number
-    greedy: Number
+    sampled: _Accepted
+    greedy: _Accepted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,10 +101,16 @@ def _changes(before: dict[str, Any], after: dict[str, Any], absent: object) -> I
             yield f"{key}: {short(old)} -> {short(new)}"
 
 
+def paired_sums(frozen: Frozen, scores: Sequence[RequestScore], cluster_of: dict[int, int]) -> tuple[np.ndarray, ...]:
+    """Returns each request's accepted drafts [n, ARMS] when frozen and now, then its anchors and its cluster."""
+    anchors = np.array([[len(score.request.anchors)] for score in scores])
+    before = np.array([[getattr(request, arm) for arm in ARMS] for request in frozen.requests])
+    now = np.array([score.accepted for score in scores]) / anchors  # rounded as the frozen means were
+    clusters = np.array([cluster_of[score.request.info.id] for score in scores])
+    return before * anchors, now * anchors, anchors[:, 0], clusters
+
+
 def paired_difference(frozen: Frozen, scores: Sequence[RequestScore], cluster_of: dict[int, int]) -> dict[str, Any]:
     """Returns, for each arm, how many more drafts per anchor are accepted now. The populations must be the same."""
-    anchors = np.array([len(score.request.anchors) for score in scores])
-    before = np.array([[getattr(request, arm) for arm in ARMS] for request in frozen.requests])
-    now = np.array([score.accepted for score in scores]) / anchors[:, None]
-    clusters = np.array([cluster_of[score.request.info.id] for score in scores])
-    return dict(zip(ARMS, estimates((now - before) * anchors[:, None], anchors, clusters), strict=True))
+    before, now, anchors, clusters = paired_sums(frozen, scores, cluster_of)
+    return dict(zip(ARMS, estimates(now - before, anchors, clusters), strict=True))

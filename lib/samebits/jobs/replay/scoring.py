@@ -13,7 +13,7 @@ from samebits.jobs.capture.records import SequenceData
 from samebits.jobs.capture.store import Capture
 from samebits.jobs.replay.chaining import free_running
 from samebits.jobs.replay.drafters import Anchors, Drafter, DrafterFault
-from samebits.jobs.replay.figures import ARMS, ONE, TargetRows
+from samebits.jobs.replay.figures import ARMS, ONE, Selection, TargetRows
 from samebits.jobs.replay.population import Request
 from samebits.jobs.replay.scores import score
 
@@ -57,17 +57,19 @@ class Scorer:
                 raise DrafterFault(f"in sequence {info.id}, {fault}") from fault.__cause__
 
     @torch.no_grad()
+    def select(self, request: Request, data: SequenceData, start: int, size: int) -> Selection:
+        """Returns the drafter's q for up to `size` of the request's anchors, from number `start` on."""
+        positions = torch.tensor(request.anchors[start : start + size], device=self.device)
+        rounds = request.first_round + start + torch.arange(len(positions), device=self.device)
+        policy = self.policy.depth, self.policy.top_k, self.policy.temperature
+        return self.drafter.select(Anchors(request.info.id, positions, rounds, *policy, request.info, data))
+
     def _score(self, request: Request, data: SequenceData) -> RequestScore:
         policy, target, digest, batches = self.policy, TargetRows.of(data, self.device), hashlib.sha256(), []
         predicted = torch.arange(policy.depth, device=self.device) + 2 - request.info.gen_start
-        for start in range(0, len(request.anchors), self.batch_size):
-            positions = torch.tensor(request.anchors[start : start + self.batch_size], device=self.device)
-            rows, rounds = positions[:, None] + predicted, request.first_round + start + torch.arange(len(positions))
-            anchors = Anchors(
-                request.info.id, positions, rounds.to(self.device), policy.depth, policy.top_k, policy.temperature,
-                request.info, data,
-            )  # fmt: skip
-            selection = self.drafter.select(anchors)
+        all_rows = torch.tensor(request.anchors, device=self.device)[:, None] + predicted
+        for number, rows in enumerate(all_rows.split(self.batch_size)):
+            selection = self.select(request, data, number * self.batch_size, self.batch_size)
             figures = score(selection, target, rows)
             emitted = torch.cat([selection.ids, selection.counts], dim=-1).int().cpu().numpy()
             if (emitted[..., -1] < 0).any():
