@@ -157,6 +157,15 @@ def test_a_run_is_not_compared_with_itself(tmp_path, again):
     samebits(tmp_path, "compare", "one", "other", again).assert_refused("are one run")
 
 
+def test_two_honest_runs_are_no_copies_even_if_their_times_are_equal(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        ReceiptWriter(tmp_path / name).end(Result("diff", "", [Outcome("tensor", "x", Status.PASS)]))
+        file = tmp_path / name / "receipt.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"started": "2027-01-01T00:00:00", "seconds": 0}))
+    samebits(tmp_path, "compare", "a", "b").assert_verdict("pass")
+
+
 def test_a_fleet_is_not_compared_with_itself_or_with_its_own_gpu(tmp_path):
     fleet = shutil.copytree(PUBLISHED / "fleet", tmp_path / "fleet")
     samebits(tmp_path, "compare", fleet).assert_refused("two or more")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import statistics
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 
 from samebits.core.bits.elements import as_words
 from samebits.core.bits.seeded import Seeded
@@ -16,6 +17,7 @@ from samebits.core.files.documents import Number
 _SAMPLED = 32
 # A faster kernel may round differently, which moves every float a little and can flip a few integers.
 _ROUNDING, _SHARE_OF_FLIPS = 0.05, 0.25
+_Float32 = Annotated[Number, Field(gt=-1e39, lt=1e39)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +25,7 @@ class Workload:
     contract: str | None
     inputs: tuple[str, ...]  # each tensor's dtype and shape, and each plain number
     outputs: tuple[str, ...]
-    values: tuple[tuple[Number, ...], ...] | None  # a sample of each output; None if they do not identify the work
+    values: tuple[tuple[_Float32, ...], ...] | None  # a sample of each output; None if they do not identify the work
 
     @classmethod
     def of(cls, inputs: Any, output: Any, contract: str | None = None) -> Workload:

@@ -21,7 +21,7 @@ from samebits.jobs.bench.baselines import Baseline, Origin, baseline_path, read_
 from samebits.jobs.guard.solo import Guard
 from samebits.jobs.receipt.writer import ReceiptWriter
 from samebits.jobs.run import Run
-from samebits.jobs.suites.run import PytestSession, SuiteRun
+from samebits.jobs.suites.run import PytestSession, suite_run
 
 _RUNS_OF_A_BASELINE = {"cpu": 7, "cuda": 3}
 
@@ -72,13 +72,12 @@ def measure(
 ) -> Result:
     """Returns the times from one pytest process, which no baseline has judged yet."""
     result = Result("bench", device)
-    with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
-        timings = Path(scratch, "benchmark.json")
+    with suite_run(result, timeout, lambda: tick(len(result.outcomes), len(session.collected))) as suites:
+        timings = suites.scratch / "benchmark.json"
         arguments = ["--samebits-benchmarks", file or str(paths.FIXTURES / "benchmarks.py"), device]
         # One thread: on shared cores, several wait for each other at random.
         session = PytestSession([*arguments, f"--benchmark-json={timings}"], device != "cpu", threads=1, file="gate.py")
-        suite = SuiteRun(result, Path(scratch), timeout, lambda: tick(len(result.outcomes), len(session.collected)))
-        suite.run(session)
+        suites.run(session)
         if writer:
             writer.keep_benchmarks(timings)
     for outcome in result.outcomes:

@@ -30,7 +30,7 @@ class Check:
 @dataclass(frozen=True)
 class Machine:
     card: dict[str, Any] | None = None
-    libraries: dict[str, str] = field(default_factory=dict)
+    libraries: dict[str, str | None] = field(default_factory=dict)
     cuda: str | None = None
     processor: str | None = None
     vector_instructions: str | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 from samebits.core.errors import InputError
 from samebits.core.files.atomic import write_atomically
 from samebits.core.files.documents import serialize, validated
+from samebits.core.text import show_output
 from samebits.core.verdict import Outcome, Status
 from samebits.core.workers import Event, Worker, follow
 from samebits.jobs.guard.solo import Guard
@@ -62,10 +63,10 @@ def _follow(run: Run, worker: Worker) -> Event | None:
             elif event["kind"] == "finished":
                 finished = event
     except BaseException:
-        _show_output(run, worker)
+        show_output("the drafter printed", worker.output())
         raise
     if finished:
-        _show_output(run, worker)
+        show_output("the drafter printed", worker.output())
         return finished
     place = "after {done:,} of {total:,} anchors".format(**progress) if progress["total"] else "before any anchor"
     death = f"the drafter's process ended {place}: {worker.cause_of_death()}"
@@ -75,11 +76,6 @@ def _follow(run: Run, worker: Worker) -> Event | None:
     else:
         result.gaps.append(death)
     return None
-
-
-def _show_output(run: Run, worker: Worker) -> None:
-    for line in worker.output().splitlines():
-        run.say(line)
 
 
 def _require_freezable(file: Path, limit: int | None) -> None:
