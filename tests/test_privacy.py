@@ -50,6 +50,11 @@ def stored(folder):
             "https://<secret>@hub.example/m?sig=<secret>&x=<secret> failed",
         ),
         ("url: /file?X-Amz-Signature=ab12 (gone)", "url: /file?X-Amz-Signature=<secret> (gone)"),
+        (
+            "unix:///srv/a/b.sock </srv/a/c> /srv/King, Ada/d /srv/a/e/ ../../home/ada/f",
+            "unix://b.sock <c> d e/ ../../home/<user>/f",
+        ),
+        (f"access_token=abc key={RANDOM}", "access_token=<secret> key=<secret>"),
         ("redis://:pw@db:6379/0", "redis://<secret>@db:6379/0"),
         (f"hf_{RANDOM} ghp_{RANDOM} sk-proj-{RANDOM} AKIA{'A1' * 8}", "<secret> <secret> <secret> <secret>"),
         (f"eyJ{RANDOM}.eyJ{RANDOM}.{RANDOM}", "<secret>"),
@@ -78,12 +83,13 @@ def test_what_is_taken_out_of_a_message(text, scrubbed):
         "https://hub.example:8080/org/model@main",
         "token=17, max_tokens=4096, pad_token='<pad>', unexpected token: '}', eos_token='<|im_end|>'",
         "Missing key: model.layers.0.mlp.weight; the password is wrong; task-specific-head-of-layer-1",
+        "token=torch.int64, key=self_attn_layer_norm_1_weight",
         "reference/rows=17: 3 of 136 differ, is it 0x3f80? x=1",
-        "TOKENIZERS_PARALLELISM is false, and MAX_TOKENS is 8192000",
+        "TOKENIZERS_PARALLELISM is false, and MAX_TOKEN_COUNT is 8192000",
     ],
 )
 def test_ordinary_messages_are_left_alone(monkeypatch, text):
-    for name, value in {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKENS": "8192000", "NO_TOKEN": "1"}.items():
+    for name, value in {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKEN_COUNT": "8192000", "NO_TOKEN": "1"}.items():
         monkeypatch.setenv(name, value)
     assert Scrubber().text(text) == text
 
@@ -157,13 +163,15 @@ def test_the_values_of_engine_arguments_stay_out(tmp_path, monkeypatch):
 def test_a_subjects_error_and_its_last_words_leak_nothing(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import os, torch, samebits\n"
+        "os.environ['LATE_SECRET'] = 'from' + '-dotenv'\n"
         "def leaks(x):\n"
-        "    raise RuntimeError(f'401 for https://me:hunter2@hub.example/m with {os.environ[\"HF_TOKEN\"]}')\n"
+        "    raise RuntimeError(f'401 for https://me:hunter2@hub.example/m with '\n"
+        "        + os.environ['HF_TOKEN'] + os.environ['LATE_SECRET'])\n"
         "def dies(x): print('my last' + ' words'); os.abort()\n"
         "rows = lambda rows, _: torch.ones(rows, 8)\n"
         "one, two = (samebits.Subject(lambda device, f=f: f, rows, lambda x: x) for f in (leaks, dies))"
     )
     run = samebits(tmp_path, "check", "mine.py", "--device", "cpu", "--case", "reference", HF_TOKEN="opensesame")
     assert "401 for" in stored(run.folder)
-    assert not any(word in stored(run.folder) for word in ("hunter2", "opensesame", "my last words"))
+    assert not any(word in stored(run.folder) for word in ("hunter2", "opensesame", "from-dotenv", "my last words"))
     assert "my last words" in run.output

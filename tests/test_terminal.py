@@ -40,12 +40,15 @@ def test_no_error_can_forge_a_line(tmp_path, capsys, error):
     assert_nothing_is_forged("".join(capsys.readouterr()))
 
 
-def test_an_unforeseen_error_is_shown_as_text_and_nothing_follows_it():
+def test_logs_warnings_and_unforeseen_errors_are_text_and_nothing_follows_them():
     program = f"""
 from samebits import cli
 @cli.app.command()
 def broken():
     import triton  # it is built with nanobind, which lists any object that is not collected at exit
+    import logging, warnings
+    logging.warning('%s', {FORGERY!a})
+    warnings.warn({FORGERY!a})
     raise RuntimeError({FORGERY!a})
 cli.main()
 """

@@ -10,7 +10,7 @@ import typer
 
 import samebits
 from samebits.cli import bench, capture, card, check, compare, diff, fleet, freeze, pack, parity, replay, verify
-from samebits.core.text import show_traceback
+from samebits.core.text import keep_logs_as_text, show_traceback
 from samebits.core.workers import collect_garbage_rarely
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -60,6 +60,7 @@ def main() -> None:
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, _interrupt)
     collect_garbage_rarely()
+    keep_logs_as_text()
     try:
         app(prog_name="samebits")
     except Exception as error:  # Python would print the names in its message as they are

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import sys
 import traceback
+import warnings
 
 # Control characters but for tab and newline, line separators, bidirectional controls, and what UTF-8 or XML forbids.
 _UNPRINTABLE = re.compile(
@@ -30,3 +32,20 @@ def show_output(title: str, output: str) -> None:
 
 def show_traceback(error: BaseException) -> None:
     show_output(type(error).__name__, "".join(traceback.format_exception(error)))
+
+
+def keep_logs_as_text() -> None:
+    """Makes libraries' logs and warnings printable too. transformers, for one, logs a checkpoint's tensor names."""
+    format_warning = warnings.formatwarning
+    warnings.formatwarning = lambda *arguments, **options: _set_apart(format_warning(*arguments, **options)) + "\n"
+    logging.setLogRecordFactory(_PlainRecord)
+
+
+class _PlainRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        return _set_apart(super().getMessage())
+
+
+def _set_apart(message: str) -> str:
+    uncoloured = re.sub(r"\x1b\[[\d;]*m", "", message)
+    return printable(uncoloured).rstrip("\n").replace("\n", "\n  | ")

@@ -26,9 +26,12 @@ from samebits.core.text import show_output
 
 Event = dict[str, Any]
 POLL_SECONDS = 0.05
+# As from a .env file. A secret among them must be known here, where it is masked.
+variables_set_by_children: set[tuple[str, str]] = set()
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _OUTPUT_LINES, _STACK_LINES = 30, 7
+_FREQUENT_KINDS = ("beat", "case")
 _LEAST_ROOM = 1 << 20
 
 
@@ -51,7 +54,7 @@ class Reporter:
 
     def __init__(self, events_file: str) -> None:
         self._file = open(events_file, "a", buffering=1)  # noqa: SIM115 (it lives as long as the process)
-        self._last_beat = 0.0
+        self._last_beat, self._environment = 0.0, set(os.environ.items())
         collect_garbage_rarely()
         atexit.register(_exit_quickly)
         # A file of its own keeps the place of a crash apart from what the child prints.
@@ -64,6 +67,8 @@ class Reporter:
             self.send("beat")
 
     def send(self, kind: str, **fields: object) -> None:
+        if kind not in _FREQUENT_KINDS:
+            fields["new_variables"] = list(set(os.environ.items()) - self._environment)
         self._file.write(json.dumps({"kind": kind, **fields}) + "\n")
 
 
@@ -106,7 +111,9 @@ class Worker:
         self.ended = exited
         if exited and self.exit_code:
             _require_room()  # or its death would be held against the code under test
-        return [json.loads(line) for line in lines]
+        events = [json.loads(line) for line in lines]
+        variables_set_by_children.update(tuple(pair) for event in events for pair in event.pop("new_variables", ()))
+        return events
 
     @property
     def exit_code(self) -> int | None:

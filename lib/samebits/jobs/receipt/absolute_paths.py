@@ -8,19 +8,22 @@ from contextlib import suppress
 
 _LONGEST_NAME, _LONGEST_PATH = 255, 4096
 _START = re.compile(
-    r"""(?: (?<![\w.~)\]}*/<-]) (?<!<user>) (?<!<host>) (?<!<secret>) (?!(?<=:)//)  # not within a word or a URL
+    r"""(?: (?<![\w.~)\]}*/-]) (?<!<user>) (?<!<host>) (?<!<secret>) (?!(?<=:)//)  # not within a word or a URL
           | (?<=[\s'"]-[A-Za-z]) | (?<=\\[nt]) | (?<=\[\dm) | (?<=\[\d\dm) | (?<=;\d\dm)  # -I/, \n/, after a colour
-        ) (?:file://)? /(?=/?[^\s/])""",
+        ) (?:file://)? /(?=/?[^\s/])
+      | (?<=://)/(?=/?[^\s/])  # unix:///, sqlite:////
+    """,
     re.VERBOSE,
 )
 _WORD = r"[^\s/\"'`,;:()\[\]<>]+(?:'\w+)?"
 _JOINING_WORD = r"(?:and|or|to|in|into|is|not|of|from|for|with|on|at|as|than|but|against|has|was|vs) "
 # Up to four words, unless the first looks like a file or the next like the rest of a sentence.
 _FOLDER_NAME = re.compile(
-    rf"(?:{_WORD})?|(?![^ ]*\.[A-Za-z]\w* ){_WORD}(?: (?!{_JOINING_WORD})(?:{_WORD}|\(\w+\))){{1,3}}"
+    rf"(?:{_WORD})?|(?![^ ]*\.[A-Za-z]\w*,? ){_WORD}(?:(?:,(?= [A-Z]))? (?!{_JOINING_WORD})(?:{_WORD}|\(\w+\))){{1,3}}"
 )
 _LAST_NAME = re.compile(r"[\w.-]*\w")
 _HOMES = ("/home/", "/Users/")
+_HOME_AFTER_DOTS = re.compile(r"(\.\./(?:home|Users)/)[\w.-]+")
 _USUAL_ROOTS = {"Users", "data", "gpfs", "home", "lustre", "mnt", "nfs", "opt", "scratch", "srv", "tmp", "workspace"}
 
 
@@ -46,7 +49,7 @@ class PathShortener:
             if searched > start + 1 and (not is_name or root in _USUAL_ROOTS or os.path.isdir(f"/{root}")):
                 pieces += [text[done : found.start()], replacement]
                 done = searched
-        return "".join([*pieces, text[done:]])
+        return _HOME_AFTER_DOTS.sub(r"\1<user>", "".join([*pieces, text[done:]]))
 
     def _folders_at(self, text: str, start: int) -> tuple[int, str]:
         """Returns where the folders of the path at `start` end, and what stands for them."""
@@ -58,6 +61,8 @@ class PathShortener:
                 if not _LAST_NAME.match(text, end) and _end_of_folders(text, start) <= end:
                     return end, itself
         end = _end_of_folders(text, start)
+        if end > start + 1 and not text[end : end + 1].strip(" \n'\":,)"):
+            end = text.rindex("/", start, end - 1) + 1  # the last part of /srv/models/ is a folder
         if text[start:end].endswith(_HOMES) and (user := _LAST_NAME.match(text, end)):
             return user.end(), "<user>"
         return end, ""

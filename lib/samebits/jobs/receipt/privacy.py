@@ -53,13 +53,19 @@ class Scrubber:
             (self._secrets if is_secret_name(name) or is_secret_name(key) else self._settings).add(text)
         self._forget()
 
-    def document(self, value: Any, key: str = "") -> Any:
-        """Returns a JSON value with every string in it scrubbed, the keys too. It stands under `key`."""
+    def document(self, document: dict[str, Any]) -> dict[str, Any]:
+        """Returns a JSON document with every string in it scrubbed, the keys too."""
+        if not self._secrets.issuperset(held := set(held_secrets())):
+            self._secrets |= held
+            self._forget()
+        return self._value(document, "")
+
+    def _value(self, value: Any, key: str) -> Any:
         if isinstance(value, dict):
             keys = distinct(self.text(name, "name") if isinstance(name, str) else name for name in value)
-            return {new: self.document(item, old) for new, (old, item) in zip(keys, value.items(), strict=True)}
+            return {new: self._value(item, old) for new, (old, item) in zip(keys, value.items(), strict=True)}
         if isinstance(value, list | tuple):
-            return [self.document(item, key) for item in value]
+            return [self._value(item, key) for item in value]
         if isinstance(value, str):
             return self.text(value, "message" if key in _MESSAGE_KEYS else "name" if key in _NAME_KEYS else "fact")
         return value
