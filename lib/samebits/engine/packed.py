@@ -14,8 +14,8 @@ from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinea
 
 from samebits.core.errors import InputError
 from samebits.inference.bundles.loading import Bundle
-from samebits.inference.packed.dispatch import packed_layer, require_fit
-from samebits.inference.packed.groups import GroupWeights, projection_groups
+from samebits.inference.packed.dispatch import packed_layer
+from samebits.inference.packed.groups import GroupWeights, projection_groups, require_fit
 
 
 class _WithWeight:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
 import torch
 from torch import nn
 
+from samebits.core.bits.compare import find_difference
 from samebits.core.bits.digest import tensor_digest
 from samebits.core.errors import InputError, some_of
 from samebits.core.files.hashing import on_all_cores
-from samebits.core.files.model_files import ModelFiles, Progress
+from samebits.core.files.model_files import ModelFiles, Progress, open_model
+from samebits.core.files.tensor_files import StoredTensor
+from samebits.inference.architecture import Loading
 from samebits.inference.bundles.manifest import Manifest
 from samebits.inference.packed.weight import WEIGHT_DTYPES
 
@@ -36,20 +44,35 @@ def require_same_module(manifest: Manifest, model: nn.Module) -> None:
 
     A tied tensor is stored under only one of its names, and a file may hold tensors that the module does not load.
     """
-    listed, state = manifest.backbone.tensors, model.state_dict()
-    if any(tensor.is_meta for tensor in state.values()):
+    listed = manifest.backbone.tensors
+    loading = Loading(model, listed)
+    if any(tensor.is_meta for tensor in loading.state.values()):
         raise InputError("the model is on the meta device: load it first, or pass its folder")
-    shared = [name for name in state if name in listed]
-    known = {(state[name].device, state[name].data_ptr()) for name in shared}
-    odd = [name for name, tensor in state.items() if (tensor.device, tensor.data_ptr()) not in known]
-    odd += [name for projection in manifest.projections if (name := f"{projection.name}.weight") not in state]
-    if odd:
+    if odd := loading.unfilled() + loading.surplus(f"{name}.weight" for name in manifest.shapes()):
         raise WrongModel(manifest, f"has other tensors: only one of them has {some_of(odd)}")
-    matches = on_all_cores(lambda name: _holds(state[name], listed[name]), shared)
-    if changed := [name for name, same in zip(shared, matches, strict=True) if not same]:
+
+    shapes: dict[str, tuple[int, ...]] = {}
+    changed = []
+    source = cache(lambda: _files_of(model, manifest))
+    try:
+        for tensors in _as_stored(loading):
+            shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+            matches = on_all_cores(lambda item: _holds(item[1], listed[item[0]]), tensors.items())
+            differing = [name for name, same in zip(tensors, matches, strict=True) if not same]
+            changed += [name for name in differing if not _is_rounded(tensors[name], source().get(name), listed[name])]
+    except InputError as error:
+        raise WrongModel(manifest, f"does not fit it: {error}") from error
+    if changed:
         advice = "if it was rounded to a narrower dtype as it was loaded, pass its folder"
         raise WrongModel(manifest, f"differs in {some_of(changed)} ({advice})")
-    _require_shapes(manifest, {name: tuple(tensor.shape) for name, tensor in state.items()})
+    _require_shapes(manifest, shapes)
+
+
+def _as_stored(loading: Loading) -> Iterator[dict[str, torch.Tensor]]:
+    """Yields the model's tensors as they were stored. Undoing a conversion may copy them, so each comes on its own."""
+    yield {stored: loading.state[name].detach() for stored, name in loading.renamed.items()}
+    for conversion in loading.conversions:
+        yield conversion.undo(lambda name: loading.state[name].detach())
 
 
 def _holds(tensor: torch.Tensor, digest: str) -> bool:
@@ -60,7 +83,26 @@ def _holds(tensor: torch.Tensor, digest: str) -> bool:
     return any(torch.equal(other.to(tensor.dtype), tensor) and tensor_digest(other) == digest for other in narrowed)
 
 
+def _files_of(model: nn.Module, manifest: Manifest) -> dict[str, StoredTensor]:
+    """Returns the stored tensors that transformers loaded the model from, or none if they cannot be found."""
+    name = getattr(model, "name_or_path", "")
+    with suppress(InputError, OSError):
+        if name and Path(name).is_dir():
+            return open_model(name).tensors
+        if name == manifest.backbone.name and manifest.backbone.revision:
+            return open_model(name, manifest.backbone.revision).tensors
+    return {}
+
+
+def _is_rounded(tensor: torch.Tensor, stored: StoredTensor | None, digest: str) -> bool:
+    """Returns whether the tensor is a stored one with this digest, rounded to the model's dtype as loading does."""
+    if stored is None or stored.dtype == tensor.dtype or not tensor.is_floating_point():
+        return False
+    original = stored.read()
+    return tensor_digest(original) == digest and not find_difference(tensor, original.to(tensor.dtype))
+
+
 def _require_shapes(manifest: Manifest, shapes: dict[str, tuple[int, ...]]) -> None:
-    for projection in manifest.projections:
-        if (shape := shapes[f"{projection.name}.weight"]) != projection.shape:
-            raise WrongModel(manifest, f"has {projection.name} as {list(shape)}, not {list(projection.shape)}")
+    for name, listed in manifest.shapes().items():
+        if (shape := shapes.get(f"{name}.weight", listed)) != listed:
+            raise WrongModel(manifest, f"has {name} as {list(shape)}, not {list(listed)}")

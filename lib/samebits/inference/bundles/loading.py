@@ -15,6 +15,7 @@ from samebits.inference.bundles.backbone import require_same_files, require_same
 from samebits.inference.bundles.manifest import Manifest
 from samebits.inference.bundles.reading import BundleReader
 from samebits.inference.packed.groups import GroupWeights
+from samebits.inference.packed.placement import StoredWeights
 from samebits.inference.packed.weight import PackedWeight, concat_rows
 
 DIAGNOSTIC = "the bundle is diagnostic, because its calibration was only a partial run"
@@ -67,7 +68,7 @@ def load_bundle(
     def fused(names: tuple[str, ...], loop: int | None) -> PackedWeight:
         return concat_rows(parts.pop((name, loop)) for name in names)  # a file is freed with its last part
 
-    weights = {}
+    weights = StoredWeights(manifest.backbone.tensors, manifest.shapes())
     for group, names in manifest.groups().items():
         loops = range(manifest.loops if (names[0], 0) in parts else 0)
         weights[group] = GroupWeights(fused(names, None), tuple(fused(names, loop) for loop in loops))

@@ -77,6 +77,9 @@ class Manifest:
     def groups(self) -> dict[str, tuple[str, ...]]:
         return projection_groups(projection.name for projection in self.projections)
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {projection.name: projection.shape for projection in self.projections}
+
     def layout(self, projection: Projection) -> dict[str, torch.Tensor]:
         """Returns a projection's codes and scales by name, on the meta device."""
         rows, columns = projection.shape

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,19 @@ from samebits.core.files.hashing import file_digest, listing_digest, on_all_core
 from samebits.core.files.model_files import ModelFiles, Progress, open_model
 from samebits.core.files.sparse import write_into, write_sparse_file
 from samebits.core.files.tensor_files import StoredTensor
+from samebits.inference.architecture import Loading, meta_model
 from samebits.inference.bundles import component as components
 from samebits.inference.bundles.component import Component
 from samebits.inference.bundles.destination import claimed, require_free, weights_file
+from samebits.inference.bundles.fitting import require_installable
 from samebits.inference.bundles.manifest import COMPONENT, Backbone, Manifest, Projection, require_consistent
 from samebits.inference.packed.groups import projection_groups
+from samebits.inference.packed.placement import cannot_be_scaled
 from samebits.inference.packed.weight import WEIGHT_DTYPES, PackedWeight, pack
 from samebits.inference.refusals import restated
 
 _FILE_BYTES = 16 << 20  # small enough that every core has files to hash
-_BAND_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 22}  # a band is the run of rows that is packed at once
+_BAND_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 22}
 _HASHING_SHARE = 0.2  # of the progress bar
 _DTYPES = {dtype_name(dtype): dtype for dtype in WEIGHT_DTYPES}
 
@@ -37,6 +41,7 @@ _DTYPES = {dtype_name(dtype): dtype for dtype in WEIGHT_DTYPES}
 class Written:
     manifest: Manifest
     sha256: str  # of the manifest's file
+    dense_bytes: int  # of the model's tensors that the bundle does not replace
 
 
 def write_bundle(
@@ -53,14 +58,18 @@ def write_bundle(
     """Packs every projection of `model`, a folder or a Hugging Face name, into the new folder `out`."""
     folder = Path(out)
     require_free(folder)
-    if type(group_size) is not int or not 0 < group_size <= 1 << 24:
-        raise InputError(f"the group size must be from 1 to 2^24, not {group_size!r}")
     calibration, content = None, b""
     if component is not None:
         content = read_document(Path(component), components.MAX_BYTES)
         calibration = components.parse_component(Path(component), memoryview(bytearray(content)))
     source = open_model(model, revision)
-    plan = _plan(source, calibration, group_size, dtype)
+    plan = plan_bundle(source, calibration, group_size, dtype)
+    if (architecture := meta_model(source, plan.torch_dtype)) is not None:
+        with restated(f"{source.name} cannot be packed: "):
+            loading = Loading(architecture, source.tensors)
+            for name, origin in require_installable(loading, source, plan.shapes(), plan.torch_dtype).items():
+                if calibration is not None and origin.rows is not None:
+                    raise InputError(cannot_be_scaled(name, origin))
 
     with claimed(folder) as finish:
         digests = source.digests(lambda done, total: progress(_HASHING_SHARE * done / max(total, 1), 1))
@@ -78,7 +87,9 @@ def write_bundle(
         manifest = replace(plan, files=tuple(files))
         require_consistent(manifest)
         finish(document := serialize(manifest))
-    return Written(manifest, hashlib.sha256(document).hexdigest())
+    packed = {f"{name}.weight" for name in manifest.shapes()}
+    dense_bytes = sum(tensor.nbytes for name, tensor in source.tensors.items() if name not in packed)
+    return Written(manifest, hashlib.sha256(document).hexdigest(), dense_bytes)
 
 
 def pack_scaled(dense: torch.Tensor, scaling: torch.Tensor | None, dtype: torch.dtype, group_size: int) -> PackedWeight:
@@ -87,8 +98,18 @@ def pack_scaled(dense: torch.Tensor, scaling: torch.Tensor | None, dtype: torch.
     return pack(dense if scaling is None else dense / scaling.to(dense.device), group_size)
 
 
-def _plan(source: ModelFiles, calibration: Component | None, group_size: int, dtype: str) -> Manifest:
+def bands(stored: StoredTensor, device: str) -> Iterator[tuple[int, torch.Tensor]]:
+    """Yields a matrix in runs of rows that suit `device`, each with its first row. The next overwrites each."""
+    columns = stored.shape[1]
+    rows = max(1, _BAND_ELEMENTS[torch.device(device).type] // columns)
+    for number, piece in enumerate(stored.pieces(rows * columns * stored.dtype.itemsize)):
+        yield number * rows, piece.view(stored.dtype).view(-1, columns)
+
+
+def plan_bundle(source: ModelFiles, calibration: Component | None, group_size: int, dtype: str) -> Manifest:
     """Returns the manifest without its digests, or refuses the model."""
+    if type(group_size) is not int or not 0 < group_size <= 1 << 24:
+        raise InputError(f"the group size must be from 1 to 2^24, not {group_size!r}")
     if "quantization_config" in source.config:
         raise InputError(f"{source.name} is already quantized: pack its source, or check it with `samebits verify`")
     weights = source.weights
@@ -176,18 +197,16 @@ def _write_weights(
         scalings = [
             calibration.scaling(group_of[name], entry.loop, dtype) if calibration else None for entry in entries
         ]
-        columns, digest, row = stored.shape[1], start_digest(stored.dtype, stored.shape), 0
-        band_rows = max(1, _BAND_ELEMENTS[torch.device(device).type] // columns)
-        for piece in stored.pieces(band_rows * columns * stored.dtype.itemsize):
-            digest.update(piece.numpy().data)
-            band = piece.view(stored.dtype).view(-1, columns).to(device)
+        digest = start_digest(stored.dtype, stored.shape)
+        for row, on_host in bands(stored, device):
+            digest.update(on_host.view(torch.uint8).numpy().data)
+            band = on_host.to(device)
             for entry, scaling in zip(entries, scalings, strict=True):
                 with restated(f"{entry.key}, counting from row {row}: "):
                     packed = pack_scaled(band, scaling, dtype, plan.group_size).to("cpu")
                 write_into(targets[f"{entry.key}.codes"], row * packed.codes.shape[1], packed.codes)
                 write_into(targets[f"{entry.key}.scales"], row * packed.scales.shape[1], packed.scales)
                 done += packed.nbytes
-            row += len(band)
             progress(_HASHING_SHARE + (1 - _HASHING_SHARE) * done / plan.packed_bytes, 1)
         if digest.hexdigest() != plan.backbone.tensors[f"{name}.weight"]:
             raise InputError(f"{stored.path} changed while it was being packed")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 from torch import nn
 
-from samebits.core.errors import InputError
+from samebits.core.errors import InputError, some_of
+from samebits.inference.packed.linear import require_scaling
 from samebits.inference.packed.weight import PackedWeight, concat_rows, pack
 from samebits.inference.refusals import restated
 
@@ -93,3 +95,29 @@ def pack_model(model: nn.Module, group_size: int = 32) -> dict[str, GroupWeights
         with restated(f"{group}: "):
             packed[group] = GroupWeights(concat_rows(pack(linear.weight, group_size) for linear in members.values()))
     return packed
+
+
+def require_fit(dense: Mapping[str, list[torch.Tensor]], weights: Mapping[str, GroupWeights], loops: int) -> None:
+    """Refuses `weights` unless they can stand for these dense ones, which are listed by group."""
+    if missing := [group for group in dense if group not in weights]:
+        raise InputError(f"no packed weight for {some_of(missing)}")
+    if extra := [group for group in weights if group not in dense]:
+        raise InputError(f"the model has no group {some_of(extra)}")
+    for group, members in dense.items():
+        entry = weights[group]
+        if not isinstance(entry, GroupWeights):
+            raise InputError(f"{group}: expected GroupWeights, not {type(entry).__name__}")
+        if entry.loops and len(entry.loops) != loops:
+            raise InputError(f"{group} has variants for {len(entry.loops)} loops, and the model runs {loops} (loops=)")
+        if len(entry.loop_scalings) not in (0, len(entry.loops)):
+            raise InputError(f"{group} has {len(entry.loop_scalings)} loop scalings for {len(entry.loops)} variants")
+        for weight, member in product((entry.shared, *entry.loops), members):
+            shape = (sum(map(len, members)), member.shape[1])
+            if not isinstance(weight, PackedWeight) or (weight.shape, weight.dtype) != (shape, member.dtype):
+                raise InputError(f"{group} needs a packed {member.dtype} weight of shape {list(shape)}, not {weight}")
+        with restated(f"{group}: "):
+            for weight in (entry.shared, *entry.loops):
+                weight.require_finite()
+            for scaling in (entry.input_scaling, *entry.loop_scalings):
+                if scaling is not None:
+                    require_scaling(scaling, entry.shared)

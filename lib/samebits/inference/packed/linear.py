@@ -40,7 +40,7 @@ class in_loop:
         _current.loop = self._outer
 
 
-class _Dequantized(nn.Module):
+class DequantizedWeight(nn.Module):
     """Holds a packed weight, and makes the dense matrix anew for each multiplication."""
 
     codes: torch.Tensor
@@ -62,7 +62,7 @@ class _Dequantized(nn.Module):
         return F.linear(x, self.dense(), bias)
 
 
-MODES: dict[str, Callable[[PackedWeight], nn.Module]] = {"dequantize": _Dequantized, "fused": FusedWeight}
+MODES: dict[str, Callable[[PackedWeight], nn.Module]] = {"dequantize": DequantizedWeight, "fused": FusedWeight}
 
 
 def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -129,6 +129,14 @@ class PackedLinear(nn.Module):
         weight: Any = self._by_loop[loop]
         scaling = weight.scaling_bits
         return x if scaling is None else x * scaling.view(weight.dtype), weight
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """Returns the matrix that the layer multiplies by, made anew. Some models read its dtype or its shape."""
+        if self.per_loop or self.mode == "fused":
+            raise AttributeError("weight")
+        held: Any = self._by_loop[0]
+        return held.dense() if held.scaling_bits is None else held.dense() * held.scaling_bits.view(held.dtype)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

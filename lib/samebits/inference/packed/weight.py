@@ -75,6 +75,10 @@ class PackedWeight:
             raise InputError(f"cannot split {self.shape[0]} rows into {list(sizes)}")
         return [self._map(operator.itemgetter(slice(*bounds))) for bounds in pairwise(accumulate(sizes, initial=0))]
 
+    def take_rows(self, rows: torch.Tensor) -> PackedWeight:
+        """Returns a copy of the rows with these numbers, in this order."""
+        return self._map(lambda tensor: tensor[rows])
+
     def require_finite(self) -> None:
         """Refuses a weight that would dequantize to an infinity or a NaN."""
         # No code lies more than 255 from its zero point, so only rows with a huge scale need to be dequantized.
@@ -85,7 +89,7 @@ class PackedWeight:
         if not len(bits) or magnitudes.max() <= int(safe):
             return
         rows = (torch.as_tensor(magnitudes) > int(safe)).any(dim=1).nonzero().flatten()
-        unfit = ~self._map(lambda tensor: tensor[rows]).dequantize().isfinite()
+        unfit = ~self.take_rows(rows).dequantize().isfinite()
         if unfit.any():
             row, column = divmod(int(unfit.flatten().byte().argmax()), self.shape[1])
             raise InputError(
