@@ -14,6 +14,7 @@ import torch
 
 from samebits import Result
 from samebits.core.bits.seeded import Seeded
+from samebits.core.files.atomic import write_json
 from samebits.core.files.sparse import write_sparse_file
 from samebits.jobs.verify.verification import verify
 
@@ -29,6 +30,17 @@ def write_model(folder: Path, layers: int) -> None:
     for number in range(layers):
         tensors = {f"model.layers.{number}.{name}.weight": tensor for name, tensor in layer.items()}
         write_sparse_file(folder / f"{number}.safetensors", tensors)
+
+
+def write_llama(folder: Path, layers: int) -> None:
+    """Adds what makes those layers a whole Llama, which an export needs."""
+    names = [f"layers.{n}.{norm}_layernorm" for n in range(layers) for norm in ("input", "post_attention")]
+    tensors = {f"model.{name}.weight": torch.ones(2048, dtype=torch.bfloat16) for name in (*names, "norm")}
+    tensors["model.embed_tokens.weight"] = Seeded("embedding").uniform((512, 2048), torch.bfloat16)
+    write_sparse_file(folder / "rest.safetensors", tensors)
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "vocab_size": 512}
+    config = {"model_type": "llama", "num_hidden_layers": layers, "tie_word_embeddings": True}
+    write_json(folder / "config.json", config | sizes)
 
 
 def measured(code: str) -> tuple[float, float]:
@@ -59,6 +71,7 @@ def verifying(bundle: Path) -> None:
 
 def main() -> None:
     _, interpreter = measured("import samebits.cli, samebits.inference.bundles.packing")
+    _, with_transformers = measured("import samebits.cli, samebits.jobs.pack, transformers.models.llama.modeling_llama")
     largest = 2 * max(rows * columns for rows, columns in SHAPES.values()) / MIB
     print(f"the interpreter takes {interpreter:.0f} MiB, and the largest tensor {largest:.0f} MiB")
     for layers in (3, 30):
@@ -82,6 +95,13 @@ def main() -> None:
             for options in ([], ["--against", model]):
                 seconds, peak = measured(command("verify", bundle, "--out", Path(scratch, "out"), *options))
                 print(f"samebits verify {' '.join(options[:1])}: {seconds:.1f} s, {peak:.0f} MiB")
+
+            write_llama(model, layers)
+            export = command(
+                "pack", model, Path(scratch, "export"), "--format", "compressed-tensors", "--device", "cpu"
+            )
+            seconds, peak = measured(export)
+            print(f"export: {seconds:.1f} s, {peak:.0f} MiB, of which {with_transformers:.0f} are the imports")
 
 
 if __name__ == "__main__":

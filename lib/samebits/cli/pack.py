@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import signal
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +12,17 @@ from samebits.cli import options
 from samebits.cli.terminal import progress_bar, refusing_bad_input, say
 
 
+class Format(StrEnum):
+    bundle = "bundle"
+    compressed_tensors = "compressed-tensors"
+
+
 def pack(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face name.")],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder for the bundle.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    format_: Annotated[
+        Format, typer.Option("--format", help="The projections alone, or a whole checkpoint with its tokenizer.")
+    ] = Format.bundle,
     component: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The input scalings from your own calibration.")
     ] = None,
@@ -25,22 +33,16 @@ def pack(
     ] = None,
     device: options.Device = None,
 ) -> None:
-    """Pack a model's projections into a verified INT4 bundle."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Pack a model's projections in INT4: into a verified bundle, or a checkpoint that vLLM and transformers load."""
     try:
         with refusing_bad_input(), progress_bar("packing") as progress:
             from samebits.core.machine.devices import usable_device
-            from samebits.inference.bundles.packing import write_bundle
+            from samebits.jobs.pack import pack_bundle, pack_checkpoint
 
-            written = write_bundle(
-                model, out, component=component, group_size=group_size, dtype=dtype, revision=revision,
+            (pack_bundle if format_ is Format.bundle else pack_checkpoint)(
+                model, out, component, say, group_size=group_size, dtype=dtype, revision=revision,
                 device=usable_device(device), progress=progress,
             )  # fmt: skip
     except KeyboardInterrupt:
-        say("interrupted: no bundle was written", colour="yellow", error=True)
+        say("interrupted: nothing was written", colour="yellow", error=True)
         raise typer.Exit(3) from None
-    manifest = written.manifest
-    if manifest.diagnostic:
-        say("the calibration was a partial run, so the bundle is marked diagnostic", colour="yellow")
-    say(f"packed {len(manifest.projections):,} projections ({manifest.packed_bytes / 2**20:,.1f} MiB) in {out}")
-    say(f"manifest SHA-256: {written.sha256}")

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from samebits.core.errors import InputError
+from samebits.inference.checkpoints.formats import read_checkpoint
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 
@@ -59,13 +60,42 @@ def require_dtype(dtype: str) -> None:
 
 
 def load_causal_model(name: str, dtype: str | torch.dtype) -> Any:
+    """Returns the frozen model. INT4 weights in compressed-tensors are dequantized, so that gives their dense twin."""
     with _loading(name) as transformers:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if _has_only_int4_weights(getattr(config, "quantization_config", None) or {}):
+            model, loading = _load_dequantized(transformers, name, config, dtype)
+        else:
+            model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random")
     return model.requires_grad_(False).eval()
+
+
+def _has_only_int4_weights(settings: dict[str, Any]) -> bool:
+    """Returns whether this quantization_config has nothing but packed INT4 weights, which a dense model can hold."""
+    schemes = (settings.get("config_groups") or {}).values()
+    others = [settings.get(key) for key in ("kv_cache_scheme", "transform_config", "sparsity_config")]
+    others += [scheme.get(key) for scheme in schemes for key in ("input_activations", "output_activations")]
+    bits = {(scheme.get("weights") or {}).get("num_bits") for scheme in schemes}
+    return settings.get("format") == "pack-quantized" and bits == {4} and not any(others)
+
+
+def _load_dequantized(transformers: Any, name: str, config: Any, dtype: str | torch.dtype) -> tuple[Any, Any]:
+    """Loads a checkpoint through samebits' own reader, since transformers would need the compressed-tensors package."""
+    del config.quantization_config
+    if (kind := transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)) is None:
+        raise InputError(f"transformers has none of the type {config.model_type}")
+    checkpoint = read_checkpoint(name)
+    state = {key: tensor.read() for key, tensor in checkpoint.dense.items()}
+    state |= {f"{layer}.weight": weight.dequantize() for layer, weight in checkpoint.items()}
+    config = config if isinstance(config, kind.config_class) else config.get_text_config()
+    model, loading = kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype, output_loading_info=True)
+    if (checkpoint.files.folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.files.folder)
+    return model, loading
 
 
 def load_tokenizer(name: str) -> Any:
