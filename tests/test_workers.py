@@ -62,11 +62,11 @@ def survivors(folder):
     return alive
 
 
-def start(folder, on_hangup):
+def start(folder, on_hangup, output=None):
     (folder / "tmp").mkdir()
     process = subprocess.Popen(
         [sys.executable, "-c", COMMAND, "untidy"],
-        cwd=folder, env=environment(TMPDIR=str(folder / "tmp")), process_group=0,
+        cwd=folder, env=environment(TMPDIR=str(folder / "tmp")), process_group=0, stdout=output, stderr=output,
         preexec_fn=partial(signal.signal, signal.SIGHUP, on_hangup),
     )  # fmt: skip
     eventually(lambda: (folder / "pids").exists() or process.poll() is not None)
@@ -83,6 +83,16 @@ def test_a_stopped_command_leaves_no_descendant_and_no_temporary_folder(tmp_path
     eventually(lambda: not survivors(tmp_path) and not any(tmp_path.glob("tmp/samebits-*")))
     assert os.listdir(tmp_path / "tmp") == [f"torchinductor_{getpass.getuser()}"]
     assert_files_say(tmp_path / "out", "incomplete")
+
+
+def test_a_terminal_that_closes_interrupts_the_run_and_fails_nothing(tmp_path):
+    window, terminal = os.openpty()
+    process = start(tmp_path, signal.SIG_DFL, terminal)
+    os.close(terminal)
+    os.close(window)
+    process.send_signal(signal.SIGHUP)
+    assert process.wait(60) == 3
+    assert "the run was interrupted" in (tmp_path / "out/receipt.json").read_text()
 
 
 def test_under_nohup_a_hangup_changes_nothing_and_the_end_is_as_clean(tmp_path):

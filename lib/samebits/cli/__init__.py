@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from typing import Annotated
@@ -52,6 +53,11 @@ app.command(hidden=True)(freeze.freeze)  # for samebits' own developers
 def _interrupt(number: int, frame: object) -> None:
     """Ends the command as Ctrl-C does. A closing terminal sends two SIGHUPs, and the second must not cut that short."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:  # the terminal is gone, and printing must not change how the run ends
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     raise KeyboardInterrupt
 
 
