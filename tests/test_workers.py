@@ -85,6 +85,15 @@ def test_a_stopped_command_leaves_no_descendant_and_no_temporary_folder(tmp_path
     assert_files_say(tmp_path / "out", "incomplete")
 
 
+def test_no_folder_is_left_by_a_command_that_is_killed_with_all_its_descendants(tmp_path):
+    process = start(tmp_path, signal.SIG_DFL)
+    for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait(60)
+    eventually(lambda: not any(tmp_path.glob("tmp/samebits-*")))
+
+
 def test_a_terminal_that_closes_interrupts_the_run_and_fails_nothing(tmp_path):
     window, terminal = os.openpty()
     process = start(tmp_path, signal.SIG_DFL, terminal)

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# `read` returns once every process that holds the other end of the pipe has ended.
-_REMOVER = 'trap "" HUP INT TERM; read -r line; chmod -R u+rwX "$0"; rm -rf "$0"'
+# `read` fails once every process that holds the other end of the pipe has ended. The shell goes to the background, so
+# that it is nobody's child: Ray and CI systems kill a process together with its children.
+_REMOVER = 'trap "" HUP INT TERM; exec 3<&0; { read -r line <&3 || { chmod -R u+rwX "$0"; rm -rf "$0"; }; } &'
 _held_pipes: set[int] = set()
 
 
@@ -20,7 +21,7 @@ def scratch_folder() -> Iterator[Path]:
     """Yields a new temporary folder. If this process dies, a small shell that outlives it removes the folder."""
     folder = tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True)
     watched, held = os.pipe()
-    remover = subprocess.Popen(
+    subprocess.run(
         ["/bin/sh", "-c", _REMOVER, folder.name],
         stdin=watched, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True,
     )  # fmt: skip
@@ -30,8 +31,8 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder.name)
     finally:
         folder.cleanup()
-        remover.kill()
-        remover.wait()
+        with suppress(BrokenPipeError):
+            os.write(held, b"removed\n")
         _held_pipes.remove(held)
         os.close(held)
 

@@ -108,7 +108,7 @@ def _run_suites(run: Run, scopes: list[str], on_gpu: bool, selection: Selection,
     found = {scope for (scope, _), session in sessions.items() if session.collected}
     empty = [scope for scope in scopes if scope not in found and not filters]
     result.gaps += [f"no check of scope {scope} was found (-m and --no-vllm narrow the scope)" for scope in empty]
-    if selection.only is not None and not any(session.collected for session in suites.sessions):
+    if selection.only is not None and not (result.outcomes or any(session.collected for session in suites.sessions)):
         raise InputError(f"--only {selection.only!r} is not the id of a check in this scope: a failure prints its id")
     for failure in result.failures:
         failure.rerun += " --shared" * (selection.shared and bool(failure.rerun))
