@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 import transformers
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+from compressed_tensors.utils import is_match
 
 import oracles
 from commands import environment
@@ -119,6 +120,14 @@ def test_a_router_and_a_head_are_ignored_under_the_names_that_vllm_reads(tmp_pat
     write_checkpoint(save("qwen3_moe", tmp_path / "model"), tmp_path / "export")
     ignore = json.loads((tmp_path / "export/config.json").read_text())["quantization_config"]["ignore"]
     assert ignore == ["lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
+
+
+def test_a_tower_is_ignored_under_any_name(tmp_path):
+    write_checkpoint(save("gemma3", tmp_path / "model"), tmp_path / "export")
+    ignore = json.loads((tmp_path / "export/config.json").read_text())["quantization_config"]["ignore"]
+    layer = torch.nn.Linear(1, 1)
+    assert is_match("vision_tower.vision_model.encoder.layers.0.self_attn.qkv_proj", layer, ignore)
+    assert not is_match("language_model.model.layers.0.self_attn.qkv_proj", layer, ignore)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,11 @@ def _dense_layers(loading: Loading, files: ModelFiles, packed: dict[str, Source]
         loaded = loading.renamed.get(f"{layer}.weight", "").removesuffix(".weight")
         if len(tensor.shape) == 2 and layer not in stored_packed and not isinstance(modules.get(loaded), nn.Embedding):
             dense.add(layer)
-    return sorted(dense)
+    # Inside a tower, vLLM may use a third set of names, so a part with nothing packed is also ignored as a whole.
+    in_packed = {word for name in (*packed, *stored_packed) for word in name.split(".")}
+    outermost = (next((word for word in name.split(".")[:-1][:2] if word not in in_packed), "") for name in dense)
+    towers = set(filter(str.isidentifier, outermost))
+    return sorted(dense) + sorted(rf"re:(.*\.)?{re.escape(tower)}\..*" for tower in towers)
 
 
 def _quantization_config(group_size: int, ignore: list[str]) -> dict[str, Any]:
