@@ -90,6 +90,7 @@ ONE, INDEX = {"m.safetensors": 1}, "model.safetensors.index.json"
         (ONE | {INDEX: {"x": "m.safetensors", "y": "m.safetensors"}}, "lists y, in a shard that lacks it"),
         (ONE | {"unet/diffusion.safetensors.index.fp16.json": {"y": "n.safetensors"}}, "lists unet/n.safetensors"),
         (ONE | {INDEX: {"y": "\0"}}, "which the folder lacks"),
+        (ONE | {".n.safetensors": 2, INDEX: {"y": ".n.safetensors"}}, "lists .n.safetensors"),
         (shards(3, 1, 3), "only 2 of its 3 shards"),
         (shards(2, 0, 2), "only 2 of its 3 shards"),
         (shards(2, 1) | shards(2, 2, stem="deep/model") | shards(2, 2, stem="other"), "only 1 of its 2 shards"),

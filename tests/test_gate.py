@@ -10,10 +10,11 @@ import torch
 
 from commands import ROOT
 from in_process import samebits
-from samebits import InputError, Result
+from samebits import Benchmark, InputError, Result, contracts
 from samebits.core.files.documents import serialize
 from samebits.core.machine.identity import describe_machine
 from samebits.core.verdict import Outcome, Status
+from samebits.harness.benchmark import Setup
 from samebits.harness.workload import Workload
 from samebits.jobs.bench import job
 from samebits.jobs.bench.baselines import Baseline, Entry, Origin, baseline_path, read_baseline
@@ -280,3 +281,10 @@ def test_the_shipped_benchmarks_give_the_right_bytes():
     result = job.measure(None, "cpu", 600, lambda done, total: None)
     assert result
     assert len([outcome for outcome in result.outcomes if outcome.facts["timing"]["seconds"] > 0]) == 4
+
+
+def test_a_contract_is_known_by_its_name_and_shapes():
+    subject = contracts.exact_gemm(lambda x, weight: x @ weight.T)
+    few, many = (Setup(Benchmark(subject), rows, torch.device("cpu")).workload for rows in (1, 2))
+    assert (few.contract, few.values) == ("exact_gemm", None)
+    assert "its inputs are" in many.departure_from(few)

@@ -30,6 +30,7 @@ import ctypes, os, time, toy_captures
 def close(anchors): return toy_captures.chain(40, "target", 3).log()[anchors.previous]
 def far(anchors): return toy_captures.chain(40, "target", 1).log()[anchors.previous]
 def wide(anchors): return toy_captures.chain(41, "target").log()[anchors.previous]
+def moves(anchors): return (os.chdir("/"), close(anchors))[1]
 def leaks(anchors): raise KeyError(f"secret {anchors.tokens}")
 def in_sequence_2(end): return lambda anchors: (anchors.sequence == 2 and end(), close(anchors))[1]
 exits, segfaults = in_sequence_2(lambda: os._exit(0)), in_sequence_2(lambda: ctypes.string_at(0))
@@ -340,7 +341,7 @@ def test_freezing_and_comparing(tmp_path, replay):
 
 
 def test_part_of_the_population_or_none_is_incomplete(replay):
-    limited = replay("close", "--limit", "70")
+    limited = replay("moves", "--limit", "70")
     limited.assert_verdict("incomplete")
     assert limited.receipt["replay"]["scores"]["overall"]["anchors"] == 70
     replay("close", "--split", "short").assert_verdict("incomplete")

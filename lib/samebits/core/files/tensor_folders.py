@@ -63,7 +63,7 @@ class TensorFolder:
         present, listed = {*self.files, *self.aliases}, set()
         for index, file_of in self.indexes.items():
             listed |= (shards := {index.parent / name for name in set(file_of.values())})
-            if absent := sorted(str(shard) for shard in shards - present if not os.path.isfile(self.root / shard)):
+            if absent := sorted(map(str, shards - present)):
                 yield index, f"it lists {some_of(absent)}, which the folder lacks"
         sets: dict[tuple[Path, str, str, int], dict[int, Path]] = defaultdict(dict)
         for file in sorted(present):

@@ -41,7 +41,7 @@ def serve(reporter: Reporter, task: Task) -> None:
 
 
 def _replay(reporter: Reporter, task: Task, result: Result) -> Frozen | None:
-    capture = Capture(Path(task.capture))
+    capture = Capture(Path(task.capture).absolute())  # a drafter may change the current folder
     temperature = capture.manifest.temperature if task.temperature is None else task.temperature
     require_policy(task.top_k, temperature)
     population = Population.of(capture.sequences, task.split, task.stride, task.depth)
