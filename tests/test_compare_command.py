@@ -319,6 +319,7 @@ def test_cases_with_other_inputs_are_left_out_and_counted(checks):
     [
         ([], "new has no digests of them, which the first release did not record"),
         ([subject(no_digests="two calls differ")], "new has no digests of them: two calls differ"),
+        ([subject(cases={})], "in new, no case gave an output"),
         ([cases("bbb"), lambda r: r.update(seed=1)], "different seeds"),
         ([cases("bbb", inputs="456")], "no case has the same inputs"),
         ([lambda r: r["subjects"].clear()], "new does not have this subject"),

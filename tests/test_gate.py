@@ -1,6 +1,7 @@
 """The gate's verdicts on made-up times, and the command on real ones that differ by far more than any noise."""
 
 import json
+import runpy
 import shutil
 from dataclasses import asdict, replace
 from xml.etree import ElementTree
@@ -10,7 +11,7 @@ import torch
 
 from commands import ROOT
 from in_process import samebits
-from samebits import Benchmark, InputError, Result, contracts
+from samebits import Benchmark, InputError, Result
 from samebits.core.files.documents import serialize
 from samebits.core.machine.identity import describe_machine
 from samebits.core.verdict import Outcome, Status
@@ -113,7 +114,7 @@ def test_another_models_baseline_is_refused(tmp_path):
         (Workload.of((X.half(),), X @ W), "inputs are float16[16, 64]"),
         (Workload.of((X, 3), X @ W), "inputs are float32[16, 64], 3, and"),
         (Workload.of((X,), (X @ W)[:1]), "outputs are float32[1, 64]"),
-        (Workload.of((X,), X @ W, "exact_gemm"), "contract is exact_gemm, and was none"),
+        (Workload.of((X,), X @ W, "int4_linear"), "contract is int4_linear, and was none"),
         (Workload.of((X,), X + 1), "other values"),
         (Workload.of((X,), (X @ W).relu()), "other values"),
         (Workload.of((X,), X[:, :32] @ W[:32]), "other values"),
@@ -284,7 +285,7 @@ def test_the_shipped_benchmarks_give_the_right_bytes():
 
 
 def test_a_contract_is_known_by_its_name_and_shapes():
-    subject = contracts.exact_gemm(lambda x, weight: x @ weight.T)
+    subject = runpy.run_path(ROOT / "examples/int4_layer.py")["layer"]
     few, many = (Setup(Benchmark(subject), rows, torch.device("cpu")).workload for rows in (1, 2))
-    assert (few.contract, few.values) == ("exact_gemm", None)
+    assert (few.contract, few.values) == ("int4_linear", None)
     assert "its inputs are" in many.departure_from(few)

@@ -67,8 +67,10 @@ def _why_not(subject: str, receipts: Mapping[str, Receipt]) -> str:
             return f"{name} does not have this subject"
         if record.no_digests:
             return f"{name} has no digests of them: {record.no_digests}"
-        if not record.cases:
+        if record.cases is None:
             return f"{name} has no digests of them, which the first release did not record: run `samebits check` again"
+        if not record.cases:
+            return f"in {name}, no case gave an output"
     if len({receipt.seed for receipt in receipts.values()}) > 1:
         return "the runs have different seeds: give them the same --seed"
     return "no case has the same inputs in every run"
