@@ -129,6 +129,7 @@ UNFIT = {
     r"do not fill .*experts": lambda folder: edit(
         folder, lambda stored: {name: t for name, t in stored.items() if ".1.mlp.experts.10." not in name}
     ),
+    "num_hidden_layers as 1,000,000,000": lambda folder: edit_config(folder, num_hidden_layers=10**9),
     "cannot build": lambda folder: edit_config(folder, hidden_act="none"),
 }
 
@@ -139,6 +140,14 @@ def test_a_model_that_would_not_load_is_refused_before_anything_is_written(moe, 
     with pytest.raises(InputError, match=words):
         write_bundle(source, tmp_path / "bundle", progress=lambda *_: pytest.fail("it began to work"))
     assert not (tmp_path / "bundle").exists()
+
+
+def test_a_kernel_that_the_config_names_is_not_looked_for(moe, tmp_path):
+    source = shutil.copytree(moe / "model", tmp_path / "model")
+    edit_config(source, attn_implementation="flash_attention_2", experts_implementation="none")
+    assert (
+        write_bundle(source, tmp_path / "bundle").manifest.files == load_bundle(moe / "bundle", source).manifest.files
+    )
 
 
 def test_stacked_experts_take_no_input_scalings(moe, tmp_path):

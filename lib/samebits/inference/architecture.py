@@ -6,6 +6,7 @@ public way to ask what became of which, so this module reads its conversion tabl
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -20,7 +21,7 @@ from samebits.core.files.model_files import ModelFiles
 
 
 def meta_model(files: ModelFiles, dtype: torch.dtype) -> Any | None:
-    """Returns the model on the meta device, or None if transformers lacks its architecture. No remote code runs."""
+    """Returns the model on the meta device, or None if transformers cannot build it without code from the hub."""
     if not isinstance(model_type := files.config.get("model_type"), str):
         return None
     import transformers
@@ -28,12 +29,13 @@ def meta_model(files: ModelFiles, dtype: torch.dtype) -> Any | None:
     if model_type not in transformers.CONFIG_MAPPING:
         return None
     try:
-        config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+        settings = _to_build_from(transformers.PreTrainedConfig.get_config_dict(files.folder)[0], len(files.tensors))
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
         if config.architectures:
             kind = getattr(transformers, config.architectures[0], None)
         else:
             kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-        if kind is None:
+        if kind is None or re.search(r"(get|load)_kernel\(", inspect.getsource(sys.modules[kind.__module__])):
             return None
         with torch.device("meta"):
             model = kind._from_config(config, dtype=dtype)
@@ -46,6 +48,17 @@ def meta_model(files: ModelFiles, dtype: torch.dtype) -> Any | None:
         cause = " ".join(str(error).split())
         raise InputError(f"transformers cannot build {files.name} from its config.json: {cause}") from error
     return model
+
+
+def _to_build_from(settings: dict[str, Any], tensors: int) -> dict[str, Any]:
+    """Returns a copy of a config without what may name code on the hub. Refuses more layers than the files can hold."""
+    kept = {}
+    for name, value in settings.items():
+        if type(value) is int and re.search(r"(layers?|depth|blocks)$", name) and value > max(tensors, 1024):
+            raise InputError(f"it gives {name} as {value:,}, and there are only {tensors:,} tensors")
+        if not re.fullmatch(r"fusion_config|auto_map|_?(attn|experts)_implementation\w*", name):
+            kept[name] = _to_build_from(value, tensors) if isinstance(value, dict) else value
+    return kept
 
 
 def is_from_transformers(model: nn.Module) -> bool:
