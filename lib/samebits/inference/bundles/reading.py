@@ -43,11 +43,10 @@ class BundleReader:
             if looped or manifest.diagnostic:
                 raise DamagedData("the manifest lists no component, and only one gives variants or a partial status")
             return None
-        content, groups = read_verified(self.folder, manifest.component), manifest.groups()
-        columns = {projection.name: projection.shape[1] for projection in manifest.projections}
+        content, groups, shapes = read_verified(self.folder, manifest.component), manifest.groups(), manifest.shapes()
         with restated(kind=DamagedData):
             component = parse_component(Path(manifest.component.name), content)
-            widths = {group: columns[names[0]] for group, names in groups.items()}
+            widths = {group: shapes[names[0]][1] for group, names in groups.items()}
             component.require_cover(widths, manifest.loops, manifest.torch_dtype)
         if component.revision not in (manifest.backbone.revision, manifest.backbone.sha256):
             raise DamagedData(f"the component was calibrated for another model: {component.model}")
