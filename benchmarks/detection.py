@@ -39,7 +39,7 @@ MEANT = {
 
 
 def unit_test(name: str, subject: Subject, device: str) -> tuple[Callable[..., torch.Tensor], list[torch.Tensor], Any]:
-    """The function, its arguments and the expected result."""
+    """Returns the function, its arguments and the expected result."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int, spread: float = 1.0) -> torch.Tensor:
@@ -49,14 +49,14 @@ def unit_test(name: str, subject: Subject, device: str) -> tuple[Callable[..., t
         (x,) = (tensor.to(device) for tensor in subject.inputs(ROWS, generator))
         return subject.build(torch.device(device)), [x], MEANT.get(name, lambda x: x * 2)(x.clone())
 
-    under_test, weight = subject.contract.function, samebits.pack(random(N, K, spread=0.02), GROUP)
-    if subject.contract.name == "int4_linear":
+    under_test, weight = subject.contract.kernel, samebits.pack(random(N, K, spread=0.02), GROUP)
+    if subject.contract.contract.name == "int4_linear":
         x, codes = random(ROWS, K), split_nibbles(weight.codes, K).to(torch.int8) - 8
         return under_test(codes, weight.scales, GROUP), [x], F.linear(x, weight.dequantize())
 
     def run(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         whole = PackedWeight(codes, scales, (N, K), GROUP, torch.full_like(scales, 8, dtype=torch.uint8))
-        if subject.contract.name == "int4_dequantize":
+        if subject.contract.contract.name == "int4_dequantize":
             return under_test(whole)
         return under_test(enumerate(whole.split_rows([N // 2, N // 4, N // 4]))).dequantize()
 
@@ -95,7 +95,7 @@ def detections(device: str) -> dict[str, dict[str, bool]]:
         fault.name: {
             "assert_close": fails(with_assert_close, fault.name, fault.subject, device),
             "opcheck": fails(with_opcheck, fault.name, fault.subject, device),
-            "samebits": any(map(is_caught, Judge(fault.subject, fault.job(device)).outcomes())),
+            "samebits": any(map(is_caught, Judge(fault.subject, fault.assignment(device)).outcomes())),
         }
         for fault in controls()
         if fault.topic in TOPICS

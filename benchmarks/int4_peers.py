@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 
 from samebits import find_difference
+from samebits.adapters import gemlite
+from samebits.adapters.torch import prepare_dense, prepare_int4
 from samebits.core import paths
 from samebits.core.bits.seeded import Seeded
 from samebits.core.timing import InAGraph, copies_to_outgrow_the_cache
@@ -19,21 +21,17 @@ from samebits.harness.benchmark import copy_bandwidth
 
 SHAPES = [(2048, 2048), (6144, 2048), (11264, 2048), (2048, 5632), (28672, 4096), (4096, 14336)]
 UNTUNED_SHAPES = [(1024, 4096), (5120, 5120), (3584, 18944), (14336, 4096)]
-EXAMPLES, SUBJECTS = Path(__file__).parents[1] / "examples", paths.FIXTURES / "subjects"
 
 
 def contenders() -> dict:
-    vllm, torch_layers = (
-        runpy.run_path(str(EXAMPLES / "vllm_kernels.py")),
-        runpy.run_path(str(SUBJECTS / "int4_layers.py")),
-    )
+    vllm = runpy.run_path(str(Path(__file__).with_name("vllm_026_kernels.py")))
     return {
-        "fused": runpy.run_path(str(SUBJECTS / "fused_on_gpu.py"))["prepare"],
-        "cuBLAS": torch_layers["prepare_dense"],
-        "torch": torch_layers["prepare_int4"],
+        "fused": runpy.run_path(str(paths.FIXTURES / "subjects/fused_on_gpu.py"))["prepare"],
+        "cuBLAS": prepare_dense,
+        "torch": prepare_int4,
         "Marlin": vllm["prepare_marlin"],
         "Machete": vllm["prepare_machete"],
-        "GemLite": runpy.run_path(str(EXAMPLES / "gemlite_kernel.py"))["prepare"],
+        "GemLite": gemlite.prepare,
     }
 
 

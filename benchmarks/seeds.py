@@ -14,7 +14,9 @@ def sweep(device: str, seed: int, topics: list[str] | None) -> int:
 
     faults = [fault for fault in controls() if wanted(fault.topic) and (device != "cpu" or not fault.needs_gpu)]
     judges = [judge for topic, judge in sound_subjects(device, seed) if wanted(topic)]
-    planted = [outcome for fault in faults for outcome in Judge(fault.subject, fault.job(device, seed)).outcomes()]
+    planted = [
+        outcome for fault in faults for outcome in Judge(fault.subject, fault.assignment(device, seed)).outcomes()
+    ]
     missed = [outcome for outcome in planted if not is_caught(outcome)]
     accused = [outcome for judge in judges for outcome in judge.outcomes() if outcome.status is not Status.PASS]
     print(

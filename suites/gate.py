@@ -1,20 +1,19 @@
 """The measurements of `samebits bench`, which alone collects this file. The command holds them to a baseline."""
 
 import gc
-import random
 import statistics
 import time
 from dataclasses import asdict
 
-import numpy as np
 import pytest
 import torch
 
 from samebits.core.errors import InputError
 from samebits.core.files.python_files import import_file
 from samebits.core.verdict import REFUSED
-from samebits.harness.benchmark import Setup, benchmarks_in, timed_pairs
-from samebits.harness.values import Fault
+from samebits.harness.benchmark import Setup, timed_pairs
+from samebits.harness.discovery import benchmarks_in
+from samebits.harness.values import CannotTest, Fault
 from samebits.jobs.bench.gate import timing_of
 
 # Each block has its buffers elsewhere in memory, so that no lucky placement decides.
@@ -25,8 +24,6 @@ SECONDS_FOR_MORE_BLOCKS = 10
 def pytest_generate_tests(metafunc):
     file, device = metafunc.config.getoption("samebits_benchmarks")
     scope = pytest.mark.cpu if device == "cpu" else pytest.mark.gpu
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)  # so that weights which the file draws as it loads give the same workload in every process
     try:
         found = list(benchmarks_in(vars(import_file(file)), device))
         if not found:
@@ -56,6 +53,8 @@ def test_time(case, rows, target, in_rounds, record):
         in_rounds(one_block, BLOCKS[target])
     except Fault as fault:
         pytest.fail(f"the timed output is wrong, so it has no time\n{fault}", pytrace=False)
+    except CannotTest as obstacle:
+        pytest.skip(str(obstacle))
     finally:
         gc.enable()
     timing = timing_of(blocks) | {"floor_seconds": floors[0]}

@@ -18,14 +18,14 @@ CASES = [
 def judgements(request):
     """All the selected faults share one worker, which runs ahead while their tests collect its reports."""
     selected = [item.callspec.params for item in request.session.items if item.module is request.module]
-    jobs = [case["control"].job(case["device"]) for case in selected if is_present(case["device"])]
-    pending, received = judge_apart(jobs, timeout=300, shared=True), {}
+    assignments = [case["control"].assignment(case["device"]) for case in selected if is_present(case["device"])]
+    pending, received = judge_apart(assignments, timeout=300, shared=True), {}
 
-    def of(job):
-        while job not in received:
+    def of(assignment):
+        while assignment not in received:
             judgement = next(pending)
-            received[judgement.job] = judgement
-        return received[job]
+            received[judgement.assignment] = judgement
+        return received[assignment]
 
     yield of
     pending.close()
@@ -37,6 +37,6 @@ def is_present(device):
 
 @pytest.mark.parametrize(("device", "control"), CASES)
 def test_caught(device, control, judgements, record):
-    (outcome,) = judgements(control.job(device)).outcomes
+    (outcome,) = judgements(control.assignment(device)).outcomes
     assert is_caught(outcome), f"{control.name} was not caught by {control.check}:\n{outcome}"
     record(fault=f"{control.topic}.{control.name}", caught_by=control.check, case=outcome.facts["case"])

@@ -6,8 +6,8 @@ from samebits.jobs.suites.shipped import sound_subjects
 
 CASES = [
     pytest.param(
-        judge, check, id=f"{device}-{topic}-{judge.job.name}-{check.name}",
-        marks=[marker, pytest.mark.spread(topic, judge.job.name)],
+        judge, check, id=f"{device}-{topic}-{judge.assignment.name}-{check.name}",
+        marks=[marker, pytest.mark.spread(topic, judge.assignment.name)],
     )
     for device, marker in (("cpu", pytest.mark.cpu), ("cuda", pytest.mark.gpu))
     for topic, judge in sound_subjects(device)

@@ -1,17 +1,17 @@
 """vLLM's n-gram layer, breakable capture, INT4 kernels and rejection sampler, under the ordinary checks."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from samebits import assert_same_bits
-from samebits.adapters import vllm as kernels
-from samebits.core import paths
+from samebits.adapters import vllm as adapters
 from samebits.core.verdict import OUTSIDE_SCOPE
 from samebits.engine import ngram_layer
-from samebits.harness.judge import Job, Judge
+from samebits.harness.judge import Assignment, Judge
 from samebits.inference.table.hashing import reference_ids
 from samebits.inference.table.samples import (
     PREFIX,
@@ -21,26 +21,38 @@ from samebits.inference.table.samples import (
     sample_config,
     sample_requests,
 )
-from samebits.jobs.suites.shipped import subjects_of
+from samebits.jobs.suites.shipped import judges_of
 
 pytestmark = pytest.mark.vllm
-FILE, DEVICE = paths.FIXTURES / "engine/parts.py", "cuda" if torch.cuda.is_available() else "cpu"
-
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CASES = [
     pytest.param(judge, check, id=f"{name}-{check.name}", marks=pytest.mark.spread("part", name))
-    for name, subject in subjects_of(FILE).items()
-    for judge in [Judge(subject, Job(name, str(FILE), DEVICE))]
+    for judge in judges_of("vllm", DEVICE)
+    for name in [judge.assignment.name]
     for check in judge.checks
 ]
 
 
 @pytest.mark.parametrize(("judge", "check"), CASES)
 def test_passes(judge, check, passes):
-    if judge.job.name in ("marlin", "machete") and (reason := kernels.why_unloadable(judge.job.name)):
-        pytest.skip(f"{OUTSIDE_SCOPE}vLLM's {judge.job.name}: {reason}")
-    if (judge.job.name, DEVICE) == ("sampler", "cpu") and check.name not in ("outputs-survive", "inputs-unchanged"):
-        pytest.skip(f"{OUTSIDE_SCOPE}most checks of vLLM's sampler: Triton's interpreter runs 20 rounds a second")
+    name = judge.assignment.name
+    if reason := getattr(adapters, name).why_outside_scope(DEVICE):
+        pytest.skip(f"{OUTSIDE_SCOPE}vLLM's {name}: {reason}")
     passes(judge, check)
+
+
+@pytest.mark.spread("part", "interpreted sampler")
+@pytest.mark.parametrize(
+    "check", ["outputs-survive", "inputs-unchanged", "the-others"] * (DEVICE == "cpu") or ["inputs-unchanged"]
+)
+def test_the_sampler_on_two_rows(check, passes):
+    """As much of its contract as Triton's interpreter can run."""
+    if check == "the-others":
+        pytest.skip(f"{OUTSIDE_SCOPE}most checks of vLLM's sampler: Triton's interpreter runs 20 rounds a second")
+    judge = Judge(
+        replace(adapters.sampler.subject_on(DEVICE), max_rows=2), Assignment("sampler", "vllm", DEVICE, case=check)
+    )
+    passes(judge, *judge.checks)
 
 
 @pytest.mark.spread("part", "resident")

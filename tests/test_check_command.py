@@ -26,7 +26,7 @@ def test_a_crash_a_hang_and_an_exit_each_cost_one_verdict(tmp_path):
 crashes = of(lambda x: ctypes.string_at(8))
 hangs = of(lambda x: time.sleep(600))
 exits = of(lambda x: os._exit(0), known_failures={"stays-in-bounds": "no excuse"})
-sound = of(torch.relu)
+sound = of(torch.relu, reference=torch.relu)
 """
     run = check(tmp_path, source, "--timeout", "10")
     run.assert_verdict("fail")
@@ -38,7 +38,10 @@ sound = of(torch.relu)
 
 
 def test_the_printed_command_reruns_just_that_case(tmp_path):
-    run = check(tmp_path, "sound = of(torch.relu)\nlate = of(lambda x: x + (len(x) > 32), reference=lambda x: x + 0)")
+    run = check(
+        tmp_path,
+        "sound = of(abs, reference=abs)\nlate = of(lambda x: x + (len(x) > 32), reference=lambda x: x + 0)",
+    )
     (command,) = [line.partition("rerun: ")[2] for line in run.output.splitlines() if "rerun: " in line]
     assert command.endswith("reference/rows=33")
     again = samebits(tmp_path, *shlex.split(command)[1:])
@@ -48,7 +51,8 @@ def test_the_printed_command_reruns_just_that_case(tmp_path):
 
 def test_a_known_failure_passes_and_is_an_xfail(tmp_path):
     (tmp_path / "helper.py").write_text("from torch import sin")
-    source = "from helper import sin\nknown = of(sin, reference=torch.cos, known_failures={'reference': '<upstream>'})"
+    source = "from helper import sin\nentry = {'reference': '<upstream>'}\n"
+    source += "known = of(lambda x: sin(x) + (len(x) > 8), reference=torch.sin, known_failures=entry)"
     run = check(tmp_path, source)
     run.assert_verdict("pass")
     skipped = ElementTree.parse(run.folder / "junit.xml").find(".//skipped")
@@ -74,10 +78,54 @@ def test_a_file_that_cannot_be_used_exits_with_2(tmp_path, source, target, words
     check(tmp_path, source, target=target).assert_refused(*words)
 
 
+def test_a_known_crash_is_seen_once_and_other_deaths_are_not_excused(tmp_path):
+    source = """
+from samebits import Adapter, KnownFailure
+def dying(rows, die):
+    return lambda x: die() if len(x) == rows else x * 2
+def double(x):
+    return x * 2
+segfault = {"reference/rows=9": KnownFailure("its index overflows", crash="SIGSEGV")}
+subjects = {
+    "known": of(dying(9, lambda: ctypes.string_at(8)), reference=double, known_failures=segfault, max_rows=17),
+    "other signal": of(dying(9, os.abort), reference=double, known_failures=segfault),
+    "killed": of(dying(1, lambda: os.kill(os.getpid(), 9)), reference=double),
+    "bad oracle": of(double, reference=dying(1, os.abort)),
+}
+missing = Adapter(samebits.contracts.int4_linear, print, requires=["absent-library"])
+"""
+    run = check(tmp_path, source)
+    verdicts = {name: subject["verdict"] for name, subject in run.receipt["subjects"].items()}
+    assert list(verdicts.values()) == ["pass", "fail", "incomplete", "incomplete"], run.output
+    assert run.receipt["subjects"]["subjects[known]"]["checks"]["reference"] == "known-failure"
+    assert len(run.receipt["subjects"]["subjects[known]"]["checks"]) == 8
+    assert run.receipt["outside_scope"] == ["missing: absent-library is not installed"]
+    assert run.receipt["scope"].endswith("without missing")
+
+
+def test_a_changed_epsilon_shows_between_two_runs(tmp_path):
+    source = """
+weight = torch.rand(8)
+eps = float(os.environ["EPS"])
+norm = of(lambda x: torch.nn.functional.rms_norm(x, (8,), weight, eps), behaviour_only=True, max_rows=17)
+"""
+    (tmp_path / "norm.py").write_text(PREAMBLE + source)
+    for folder, eps in (("before", "1e-6"), ("again", "1e-6"), ("after", "10")):
+        run = samebits(tmp_path, "check", "norm.py", "--device", "cpu", EPS=eps)
+        run.assert_verdict("pass")
+        run.folder.rename(tmp_path / folder)
+    assert "values were not checked for norm" in run.output
+    samebits(tmp_path, "compare", "before", "again").assert_verdict("pass")
+    changed = samebits(tmp_path, "compare", "before", "after")
+    changed.assert_verdict("fail")
+    assert "repeatable/rows=1" in changed.output
+
+
 def test_one_line_turns_a_subject_into_pytest_tests(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         PREAMBLE + "from samebits import tests_for\n"
-        "in_place = of(torch.relu_, reference=torch.cos, known_failures={'reference': 'upstream'})\n"
+        "wrong_from_9 = lambda x: x.relu_() + (len(x) > 8)\n"
+        "in_place = of(wrong_from_9, reference=torch.relu, known_failures={'reference': 'upstream'})\n"
         "test_in_place = tests_for(in_place, 'cpu')\n"
     )
     command = [sys.executable, "-m", "pytest", "-p", "samebits.jobs.suites.plugin", "-m", "cpu", "-q"]
@@ -87,7 +135,7 @@ def test_one_line_turns_a_subject_into_pytest_tests(tmp_path):
     assert "test_mine.py:in_place --device cpu --seed 0 --case inputs-unchanged/rows=1" in output
 
 
-@pytest.mark.parametrize("example", ["norm.py", "int4_layer.py", "triton_decoder.py"])
+@pytest.mark.parametrize("example", ["norm.py", "int4_layer.py", "triton_decoder.py", "own_contract.py"])
 def test_the_examples_pass(tmp_path, example):
     run = samebits(tmp_path, "check", ROOT / "examples" / example, "--device", "cpu", TRITON_INTERPRET="1")
     run.assert_verdict("pass")
@@ -108,7 +156,7 @@ def test_help_does_not_import_torch():
 
 @pytest.mark.gpu
 def test_a_poisoned_context_fails_that_subject_alone(tmp_path):
-    source = "poisons = of(lambda x: x[torch.tensor([1 << 20], device='cuda')])\nsound = of(torch.relu)"
+    source = "poisons = of(lambda x: x[torch.tensor([1 << 20], device='cuda')])\nsound = of(torch.relu, reference=torch.relu)"
     run = check(tmp_path, source, "--device", "cuda")
     assert {name: subject["verdict"] for name, subject in run.receipt["subjects"].items()} == {
         "poisons": "fail",

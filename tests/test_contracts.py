@@ -9,10 +9,10 @@ import torch
 
 import oracles
 import samebits
-from samebits import Fp8Table, InputError, assert_same_bits, contracts
+from samebits import Fp8Table, InputError, assert_same_bits, contracts, ngram_ids
 from samebits.contracts._fp8_lookup import scaled_codes
 from samebits.harness.scenario import Purpose
-from samebits.harness.subject import scenarios_of
+from samebits.harness.user_scenario import scenarios_of
 
 CPU = torch.device("cpu")
 
@@ -34,7 +34,7 @@ def test_the_exact_inputs_are_exact_in_rational_arithmetic(dtype):
         ]
         assert all(Fraction(float(np.float32(value))) == value for row in exact for value in row)
         expected = np.array(exact, np.float32).astype(oracles.NUMPY_DTYPE[dtype])
-        assert_same_bits(case.expected + 0, oracles.to_torch(expected, dtype))
+        assert_same_bits(case.answer.returned + 0, oracles.to_torch(expected, dtype))
 
 
 def test_sizes_keep_to_what_the_kernel_supports_and_cover_every_code():
@@ -88,10 +88,18 @@ def test_a_failure_says_when_the_other_scaling_convention_fits():
     assert 'state scale_in="output"' in failure.message
 
 
+class Hash:
+    def __init__(self, config, device):
+        self.config = config
+
+    def __call__(self, *batch):
+        return ngram_ids(self.config, *batch)
+
+
 def test_the_ngram_answers_are_those_of_transformers():
-    for scenario in scenarios_of(contracts.ngram_ids(print), Purpose.ANSWERS, 0, CPU):
+    for scenario in scenarios_of(contracts.ngram_ids(Hash), Purpose.ANSWERS, 0, CPU):
         case = scenario.draw(60)
-        assert_same_bits(case.expected, oracles.ngram_ids(scenario.config, *case.inputs))
+        assert_same_bits(case.answer.returned, oracles.ngram_ids(scenario.build(CPU, torch.clone).config, *case.inputs))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ import oracles
 from commands import ROOT, environment
 from samebits import InputError, draft_distribution, draft_draw, merge_candidates, shard_candidates
 from samebits.contracts._draft_selector import awkward_logits, distribution_by_definition
-from samebits.contracts._rejection_sampler import BIAS, alarm_level, samples_needed
+from samebits.contracts._rejection_sampler import BIAS
 from samebits.core.bits.seeded import Seeded
+from samebits.harness.answers.distribution import alarm_level, samples_needed
 from samebits.inference.draft.draw import tickets
 from samebits.inference.draft.exponential import portable_exp
 from samebits.jobs.suites.frozen import read_frozen

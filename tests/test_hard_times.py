@@ -39,7 +39,7 @@ def test_a_subject_that_meets_a_full_disk_is_not_accused():
         with open("/dev/full", "wb", buffering=0) as file:
             file.write(b"x")
 
-    result = check(Subject(lambda device: write, lambda rows, _: torch.ones(rows)), "cpu")
+    result = check(Subject(lambda device: write, lambda rows, _: torch.ones(rows), behaviour_only=True), "cpu")
     assert (result.verdict, "the disk is full" in str(result)) == ("incomplete", True)
 
 

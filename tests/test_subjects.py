@@ -10,7 +10,8 @@ import samebits
 from samebits import InputError, Subject
 from samebits.harness.checks.catalogue import CHECKS
 from samebits.harness.judge import Judge
-from samebits.jobs.suites.shipped import FAULTS, controls, is_caught, subjects_of
+from samebits.jobs.check.targets import subjects_of
+from samebits.jobs.suites.shipped import FAULTS, controls, is_caught
 
 
 def floats(rows, generator):
@@ -18,7 +19,8 @@ def floats(rows, generator):
 
 
 def subject(function, inputs=floats, **options):
-    return Subject(lambda device: function, inputs, **{"max_rows": 129} | options)
+    unchecked = not options.keys() & {"reference", "formula"}
+    return Subject(lambda device: function, inputs, **{"max_rows": 129, "behaviour_only": unchecked} | options)
 
 
 def failed(subject, **options):
@@ -27,7 +29,7 @@ def failed(subject, **options):
 
 def test_every_check_and_every_planted_fault_has_a_control():
     assert {control.check for control in controls()} == {check.name for check in CHECKS}
-    planted = {(file.stem, name) for file in FAULTS.glob("*.py") for name in subjects_of(file)}
+    planted = {(file.stem, name) for file in FAULTS.glob("*.py") for name in subjects_of(str(file))}
     assert planted == {(control.topic, control.name) for control in controls()}
 
 
@@ -35,7 +37,7 @@ def test_every_check_and_every_planted_fault_has_a_control():
 def test_the_planted_faults_are_caught_under_other_seeds(seed):
     for control in controls():
         if not control.needs_gpu:
-            (outcome,) = Judge(control.subject, control.job("cpu", seed)).outcomes()
+            (outcome,) = Judge(control.subject, control.assignment("cpu", seed)).outcomes()
             assert is_caught(outcome), outcome
 
 
@@ -79,7 +81,7 @@ def test_a_failure_that_needs_earlier_calls_reruns_them():
     ],
 )
 def test_known_failures(known, verdict, words):
-    result = samebits.check(subject(torch.sin, reference=torch.cos, known_failures=known), "cpu")
+    result = samebits.check(subject(lambda x: x.sin() + (len(x) > 8), reference=torch.sin, known_failures=known), "cpu")
     assert result.verdict == verdict
     assert words in str(result)
 
@@ -130,7 +132,6 @@ def unwritten_since_build(device):
         (subject(lambda x: x.as_strided(x.shape, x.stride(), 0) * 2), "sliced-inputs"),
         (subject(lambda x: x / x.abs().max(), claims={"batch-invariant"}), "batch-invariant"),
         (subject(lambda x: x.view(-1) * 2, claims={"layout-invariant"}), "layout-invariant"),
-        (subject(lambda x: None), "repeatable"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -174,8 +175,8 @@ def mixed_arguments(rows, generator):
         ),
         subject(lambda x: (x.numpy().max(axis=1), len(x))),
         subject(lambda x: x.float(), lambda rows, generator: floats(rows, generator)[0].to(torch.float8_e4m3fn)),
-        Subject(grows_its_scratch, floats),
-        Subject(lambda device: torch.tensor(np.random.default_rng().random(24)).mul, floats),
+        Subject(grows_its_scratch, floats, reference=lambda x: x * 2),
+        Subject(lambda device: torch.tensor(np.random.default_rng().random(24)).mul, floats, behaviour_only=True),
     ],
     ids=["view", "refusal", "domain", "mixed", "numpy", "fp8", "resize", "unseeded"],
 )

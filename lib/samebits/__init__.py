@@ -28,11 +28,17 @@ _NAMES_BY_MODULE = {
     "inference.draft.draw": ["draft_draw"],
     "harness.subject": ["Subject"],
     "harness.benchmark": ["Benchmark"],
-    "harness.judge": ["check"],
+    "harness.check": ["check"],
+    "harness.known_failures": ["KnownFailure"],
+    "harness.adapter": ["Adapter", "UpstreamFailure"],
+    "harness.contract": ["Contract"],
+    "harness.problem": ["Axis", "Problem", "Recipe"],
+    "harness.scenario": ["Argument", "Case"],
     "harness.as_tests": ["tests_for"],
 }
+_MODULES = {"answers": "harness.answers", "contracts": "contracts"}
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
-__all__ = sorted([*_MODULE_OF, "contracts"])
+__all__ = sorted([*_MODULE_OF, *_MODULES])
 
 if TYPE_CHECKING:
     from samebits import contracts as contracts
@@ -42,12 +48,22 @@ if TYPE_CHECKING:
     from samebits.core.errors import InputError as InputError
     from samebits.core.verdict import Result as Result
     from samebits.core.verdict import Verdict as Verdict
+    from samebits.harness import answers as answers
+    from samebits.harness.adapter import Adapter as Adapter
+    from samebits.harness.adapter import UpstreamFailure as UpstreamFailure
     from samebits.harness.as_tests import tests_for as tests_for
     from samebits.harness.benchmark import Benchmark as Benchmark
+    from samebits.harness.check import check as check
+    from samebits.harness.contract import Contract as Contract
     from samebits.harness.graphs.audit import AuditFailure as AuditFailure
     from samebits.harness.graphs.audit import GraphAudit as GraphAudit
     from samebits.harness.graphs.trace import current_trace as current_trace
-    from samebits.harness.judge import check as check
+    from samebits.harness.known_failures import KnownFailure as KnownFailure
+    from samebits.harness.problem import Axis as Axis
+    from samebits.harness.problem import Problem as Problem
+    from samebits.harness.problem import Recipe as Recipe
+    from samebits.harness.scenario import Argument as Argument
+    from samebits.harness.scenario import Case as Case
     from samebits.harness.subject import Subject as Subject
     from samebits.inference.bundles.component import write_component as write_component
     from samebits.inference.bundles.loading import Bundle as Bundle
@@ -74,8 +90,8 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "contracts":
-        return importlib.import_module("samebits.contracts")
+    if name in _MODULES:
+        return importlib.import_module(f"samebits.{_MODULES[name]}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'samebits' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"samebits.{_MODULE_OF[name]}"), name)

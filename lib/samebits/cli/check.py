@@ -12,7 +12,12 @@ from samebits.cli.terminal import judging
 
 
 def check(
-    target: Annotated[str, typer.Argument(metavar="FILE[:NAME]", help="A Python file, or one subject in it.")],
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE[:NAME]", help="A Python file, or one of gemlite, torch and vllm; or one subject of either."
+        ),
+    ],
     device: options.Device = None,
     out: options.Out = Path("reports/check"),
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses the inputs.")] = 0,
@@ -25,8 +30,8 @@ def check(
         typer.Option(metavar="SECONDS", min=0.1, help="How long one call may take. [default: 120; on a GPU, 600]"),
     ] = None,
 ) -> None:
-    """Judge every module-level Subject of a Python file, each in a process of its own."""
+    """Judge every subject of a Python file, or a library's shipped adapters, each in a process of its own."""
     with judging("check", target, out, "checking") as run:
-        from samebits.jobs.check.job import check_file
+        from samebits.jobs.check.job import check_target
 
-        check_file(run, target, device, seed, case, timeout)
+        check_target(run, target, device, seed, case, timeout)

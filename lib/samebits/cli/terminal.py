@@ -80,7 +80,8 @@ def show(result: Result, folder: Path) -> None:
 
 def _show_some(result: Result, statuses: list[Status], show_one: Callable[[Outcome], None]) -> bool:
     """Shows the first outcomes with these statuses, and returns whether there were any."""
-    outcomes = [outcome for status in statuses for outcome in result.outcomes if outcome.status is status]
+    notable = result.notable
+    outcomes = [outcome for status in statuses for outcome in notable if outcome.status is status]
     for outcome in outcomes[:_OUTCOMES_SHOWN]:
         show_one(outcome)
     if len(outcomes) > _OUTCOMES_SHOWN:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from samebits.contracts._subjects import Claims, KnownFailures, positive_ints, subject_of, weight_dtypes
-from samebits.core.bits.elements import dtype_name
+from samebits.contracts._options import weight_dtypes
 from samebits.core.bits.seeded import Seeded
-from samebits.harness.scenario import THRESHOLD_ROWS, Case, Contract, Function, Purpose, Scenario
+from samebits.harness.answers import Exact
+from samebits.harness.contract import Contract
+from samebits.harness.problem import Axis, Problem, Recipe, positive_ints
+from samebits.harness.scenario import Case
 from samebits.harness.subject import Subject
 
 Select = Callable[[torch.Tensor, int, float], tuple[torch.Tensor, torch.Tensor]]
@@ -30,35 +30,48 @@ def draft_selector(
     *,
     top_ks: Sequence[int] = (32, 1, 5, 64),
     dtypes: Sequence[torch.dtype] = (torch.bfloat16, torch.float32, torch.float16),
-    claims: Claims = (),
-    known_failures: KnownFailures = None,
+    **options: Any,
 ) -> Subject:
     """`select(logits[R, V], top_k, temperature)` gives `(ids, counts)`, as `draft_distribution` does."""
-    sizes, (usual, *others) = positive_ints("top_ks", top_ks), weight_dtypes(dtypes)
-
-    def domain(purpose: Purpose, seed: int, device: torch.device) -> Iterator[Scenario]:
-        make = partial(_Selector, select, seed)
-        if purpose is not Purpose.ANSWERS:
-            yield make(usual, sizes[0] + 301, sizes[0], 0.7, (513,))
-            yield make(usual, 20_000 + sizes[-1], sizes[-1], 1.0, (17,))
-            return
-        for top_k in sizes:
-            for size in (top_k, top_k + 1, 2 * top_k + 3):
-                yield from (make(usual, size, top_k, temperature, (1, 3 * _KINDS)) for temperature in _TEMPERATURES)
-        for dtype in others:
-            yield replace(make(dtype, sizes[0] + 301, sizes[0], 0.7, (1, 8 * _KINDS)), may_refuse=True)
-        yield make(usual, sizes[0] + 101, sizes[0], 0.7, [rows for rows in THRESHOLD_ROWS if rows <= 4097])
-        for turn, size in enumerate(_VOCABULARIES):
-            for top_k in dict.fromkeys([sizes[0], sizes[turn % len(sizes)]]):
-                yield make(usual, max(size, top_k), top_k, _TEMPERATURES[turn % 4], (1, 2 * _KINDS))
-
-    return subject_of(Contract("draft_selector", select, domain), claims, known_failures)
+    (first, *other_top_ks), (usual, *other_dtypes) = positive_ints("top_ks", top_ks), weight_dtypes(dtypes)
+    variants: list[dict[str, Any]] = [{"dtype": usual, "top": first, "temperature": 0.7, "rows": 4097}]
+    variants += [variants[0] | {"top": top_k, "rows": 3 * _KINDS} for top_k in other_top_ks]
+    # A row's kind depends on its place, so every problem gets enough rows for all the kinds.
+    few = {"dtype": usual, "rows": (1, 2 * _KINDS)}
+    points: list[dict[str, Any]] = [
+        few | {"top": top_k, "V": size, "temperature": temperature}
+        for top_k in (first, *other_top_ks)
+        for size in (top_k, top_k + 1, 2 * top_k + 3)
+        for temperature in _TEMPERATURES
+    ]
+    points += [
+        few | {"top": top_k, "V": size, "temperature": _TEMPERATURES[turn % 4]}
+        for turn, size in enumerate(_VOCABULARIES)
+        for top_k in (first, variants[turn % len(variants)]["top"])
+    ]
+    points += [
+        {"dtype": dtype, "top": first, "V": first + 301, "rows": (1, 8 * _KINDS), "may_refuse": True}
+        for dtype in other_dtypes
+    ]
+    contract = Contract(
+        "draft_selector",
+        ["logits"],
+        [Recipe("", _draw)],
+        axes={"V": Axis(128, _VOCABULARIES[-1], smallest="top", large=())},
+        variants=variants,
+        points=points,
+        weights=lambda problem, bits: (1.3 if problem.instance else problem.temperature,),
+        build=lambda select, problem, temperature: lambda logits: _named(select(logits, problem.top, temperature)),
+        one_right_answer=True,
+        timed=lambda device: {"V": first + 301, "rows": 513},
+    )
+    return contract(select, **options)
 
 
 def awkward_logits(
     bits: Seeded, rows: int, size: int, top_k: int, dtype: torch.dtype, temperature: float = 0.7
 ) -> torch.Tensor:
-    """Rows take turns at the ways in which a selector goes wrong."""
+    """Returns logits whose rows take turns at the ways in which a selector goes wrong."""
     logits, first = bits.uniform((rows, size), torch.float32, bound=8), int(bits.integers(0, _KINDS - 1, ()))
     kinds = [logits[(kind - first) % _KINDS :: _KINDS] for kind in range(_KINDS)]
 
@@ -96,7 +109,7 @@ def awkward_logits(
 
 
 def distribution_by_definition(row: np.ndarray, top_k: int, temperature: float) -> tuple[list[int], list[int]] | None:
-    """In numpy and Python's own integers. None if the last bits of exp could change a count."""
+    """Returns the ids and counts from numpy and Python's integers; None if the last bits of exp could change them."""
     contenders = np.flatnonzero(row >= np.partition(row, -top_k)[-top_k])
     ranked = contenders[np.argsort(-row[contenders], kind="stable")[:top_k]]
     exact, answers = np.exp((row[ranked] - row[ranked[0]]) / temperature) * 2.0**38, []
@@ -114,44 +127,12 @@ def _named(emitted: Any) -> dict[str, torch.Tensor]:
     return {"ids": ids, "counts": counts}
 
 
-@dataclass
-class _Selector(Scenario):
-    select: Select
-    seed: int
-    dtype: torch.dtype
-    size: int
-    top_k: int
-    temperature: float
-    rows: Sequence[int]
-    may_refuse: bool = False
-
-    one_right_answer = True
-
-    def __post_init__(self) -> None:
-        self.name = f"{dtype_name(self.dtype)}-V{self.size}-top{self.top_k}-temperature{self.temperature:g}"
-        self.max_rows = self.rows[-1]
-
-    def build(self, device: torch.device, place: Callable[[torch.Tensor], torch.Tensor]) -> Function:
-        select, top_k, temperature = self.select, self.top_k, self.temperature
-        return lambda logits: _named(select(logits, top_k, temperature))
-
-    def draw(self, rows: int, label: str = "") -> Case:
-        logits = awkward_logits(
-            Seeded(self.seed, self.name, rows, label), rows, self.size, self.top_k, self.dtype, self.temperature
-        )
+def _draw(problem: Problem, rows: int, bits: Seeded) -> Case:
+    (temperature,) = problem.weights
+    while True:
+        logits = awkward_logits(bits, rows, problem.V, problem.top, problem.dtype, temperature)
         answers = [
-            distribution_by_definition(row, self.top_k, self.temperature) for row in logits.bfloat16().double().numpy()
+            distribution_by_definition(row, problem.top, temperature) for row in logits.bfloat16().double().numpy()
         ]
-        if None in answers:
-            return self.draw(rows, f"{label}, again")
-        return Case((logits,), _named(torch.tensor(answers).unbind(dim=1)))
-
-    def cases(self) -> Iterator[tuple[str, Callable[[], Case]]]:
-        for rows in self.rows:
-            yield f"rows={rows}", partial(self.draw, rows)
-
-    def siblings(self) -> list[Scenario]:
-        return [replace(self, temperature=1.3)]
-
-    def name_of_input(self, number: int) -> str:
-        return "logits"
+        if None not in answers:
+            return Case((logits,), Exact(_named(torch.tensor(answers).unbind(dim=1))))

@@ -31,7 +31,7 @@ class Gemm:
     columns: int  # K
 
     def weight(self, bits: Seeded) -> tuple[torch.Tensor, torch.Tensor]:
-        """codes int8 [N, K] in -8..7, and scales [N, groups] of both signs."""
+        """Returns codes int8 [N, K] in -8..7, and scales [N, groups] of both signs."""
         shape, narrow = (self.outputs, -(-self.columns // self.group_size)), self.dtype is torch.float16
         codes = random_nibbles(bits, self.outputs, self.columns).view(torch.int8).sub_(8)
         if self.kind is Kind.ONE_HOT:
@@ -57,11 +57,11 @@ class Gemm:
 
     @property
     def _mirrored(self) -> int:
-        """A cancelling weight repeats this many of its first columns."""
+        """Returns how many of its first columns a cancelling weight repeats."""
         return self._mirrored_groups * self.group_size
 
     def activations(self, bits: Seeded, rows: int, dense: torch.Tensor | None) -> torch.Tensor:
-        """x [rows, K]. `dense` is the weight if partial sums may outgrow bfloat16, else None."""
+        """Returns x [rows, K]. `dense` is the weight if partial sums may outgrow bfloat16, else None."""
         if self.kind is Kind.CANCELLING:
             return self._cancelling(bits, rows)
         if self.kind is Kind.ONE_HOT:
@@ -76,7 +76,8 @@ class Gemm:
         return x * powers_of_two(bits.integers(-3, 5, (rows, 1)) * bits.integers(0, 1, (rows, 1))).to(self.dtype)
 
     def _scattered(self, bits: Seeded, values: torch.Tensor) -> torch.Tensor:
-        """Consecutive rows use up every column, starting with the last, where tails go wrong."""
+        """Returns rows of zeros with these values in them. Consecutive rows use up every column,
+        starting with the last, where tails go wrong."""
         order = torch.cat([torch.tensor([self.columns - 1]), bits.permutation(self.columns - 1)])
         places = order[torch.arange(values.numel()).view(values.shape) % self.columns]
         return torch.zeros(len(values), self.columns, dtype=self.dtype).scatter_(1, places, values.to(self.dtype))

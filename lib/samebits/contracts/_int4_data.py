@@ -7,17 +7,16 @@ import torch
 
 from samebits.core.bits.seeded import Seeded, significant_bits
 
-SHORT_NAME = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
 def exact_bits(dtype: torch.dtype) -> int:
-    """The most significant bits whose product with any nibble is exact in float32, so that u*s - 8*s is right too."""
+    """Returns how many significant bits a scale may have, so that `nibble * scale - 8 * scale` is exact in float32."""
     return min(significant_bits(dtype), 20)
 
 
 def random_nibbles(bits: Seeded, rows: int, columns: int) -> torch.Tensor:
-    """uint8 in 0..15. The first row counts up, and where there is room one row is all 0 and one all 15."""
+    """Returns uint8 in 0..15. The first row counts up, and where there is room one row is all 0 and one all 15."""
     nibbles = bits.words((rows, columns), torch.uint8).bitwise_and_(15)
     nibbles[0, :16] = torch.arange(16)[:columns]
     if rows > 8:
@@ -26,7 +25,7 @@ def random_nibbles(bits: Seeded, rows: int, columns: int) -> torch.Tensor:
 
 
 def paired(nibbles: torch.Tensor) -> torch.Tensor:
-    """The stored form: the even column in the low nibble, and a spare nibble of 0."""
+    """Returns the stored form: the even column in the low nibble, and a spare nibble of 0."""
     values = nibbles.numpy()
     codes = values[:, 0::2].copy()
     codes[:, : values.shape[1] // 2] += 16 * values[:, 1::2]
@@ -34,7 +33,7 @@ def paired(nibbles: torch.Tensor) -> torch.Tensor:
 
 
 def dense_weight(codes: torch.Tensor, scales: torch.Tensor, group_size: int, zeros: torch.Tensor | int) -> torch.Tensor:
-    """(codes - zeros) * scales, which is exact in float32, rounded once to the scales' dtype."""
+    """Returns (codes - zeros) * scales, which is exact in float32, rounded once to the scales' dtype."""
     rows, columns = codes.shape
     dense, step = torch.empty(rows, columns, dtype=scales.dtype), max(1, _ELEMENTS_AT_ONCE // columns)
 

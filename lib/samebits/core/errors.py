@@ -4,6 +4,8 @@ import errno
 from collections.abc import Sequence
 
 DISK_IS_FULL = "the disk is full: free some space, or set TMPDIR to a folder on another"
+# How torch's CPU allocator, the system, the CUDA runtime, cuBLAS and cuDNN say it.
+_NO_MEMORY = ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 _ELSEWHERE = ": choose another folder"
 _ADVICE = {errno.ENOSPC: f"{_ELSEWHERE}, or free some space", errno.EDQUOT: _ELSEWHERE, errno.EROFS: _ELSEWHERE}
 
@@ -31,6 +33,6 @@ def explain(error: Exception) -> str:
 
 def shortage(error: BaseException) -> str | None:
     """Returns what the machine ran out of, if that caused the error. The check has then not run, and has not failed."""
-    if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
+    if type(error).__name__ in ("OutOfMemoryError", "MemoryError") or any(words in str(error) for words in _NO_MEMORY):
         return f"out of memory: {error}".removesuffix(": ")
     return DISK_IS_FULL if "No space left on device" in str(error) else None

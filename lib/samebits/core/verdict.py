@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
+
+from samebits.core.text import one_line, printable
 
 OUTSIDE_SCOPE = "outside the scope: "  # begins the reason of a skip that leaves no gap
 REFUSED = "refused: "  # and of one that stands for bad input
@@ -45,9 +47,9 @@ class Outcome:
         self.status = Status(self.status)
 
     def __str__(self) -> str:
-        lines = [f"{self.status.upper()} {self.group}: {self.name}", *self.message.splitlines()]
+        lines = [one_line(f"{self.status.upper()} {self.group}: {self.name}"), *printable(self.message).splitlines()]
         if self.rerun:
-            lines.append(f"rerun: {self.rerun}")
+            lines.append(one_line(f"rerun: {self.rerun}"))
         return "\n  ".join(lines)
 
 
@@ -55,7 +57,7 @@ def verdict_of(outcomes: Iterable[Outcome], *, whole_scope_ran: bool = True) -> 
     statuses = {outcome.status for outcome in outcomes}
     if Status.FAIL in statuses:
         return Verdict.FAIL
-    if not statuses or Status.NOT_RUN in statuses or not whole_scope_ran:
+    if Status.PASS not in statuses or Status.NOT_RUN in statuses or not whole_scope_ran:
         return Verdict.INCOMPLETE
     return Verdict.PASS
 
@@ -69,6 +71,7 @@ class Result:
     outcomes: list[Outcome] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # why part of the scope did not run
     facts: dict[str, Any] = field(default_factory=dict)  # further sections of the receipt
+    notes: list[str] = field(default_factory=list)  # what ran, for the reader
 
     @property
     def verdict(self) -> Verdict:
@@ -76,12 +79,26 @@ class Result:
 
     @property
     def checks(self) -> dict[str, Outcome]:
-        """The outcomes of one subject, by check."""
+        """Returns the outcomes of one subject, by check."""
         return {outcome.name: outcome for outcome in self.outcomes}
 
     @property
     def failures(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.status is Status.FAIL]
+
+    @property
+    def notable(self) -> list[Outcome]:
+        """Returns the outcomes to print, failures first. Checks that one cause stopped are a line of its outcome."""
+        followers = defaultdict(list)
+        for outcome in self.outcomes:
+            followers[outcome.group, outcome.facts.get("follows")].append(outcome.name)
+        shown = [one for one in self.outcomes if one.status is not Status.PASS and "follows" not in one.facts]
+        return [
+            replace(one, message=f"{one.message}\nthe same cause stopped {', '.join(stopped)}")
+            if (stopped := followers.get((one.group, one.name)))
+            else one
+            for one in sorted(shown, key=lambda one: one.status is not Status.FAIL)
+        ]
 
     @property
     def headline(self) -> str:
@@ -95,5 +112,5 @@ class Result:
         return self.verdict is Verdict.PASS
 
     def __repr__(self) -> str:
-        notable = [str(outcome) for outcome in self.outcomes if outcome.status is not Status.PASS]
-        return "\n".join([*notable, *(f"INCOMPLETE {gap}" for gap in self.gaps), self.headline])
+        lines = [*self.notes, *(f"INCOMPLETE {gap}" for gap in self.gaps), self.headline]
+        return "\n".join([*map(str, self.notable), *map(one_line, lines)])

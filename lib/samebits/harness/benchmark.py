@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
 
 import torch
 
-from samebits.core.bits.trees import map_tensors, tensors_in
+from samebits.core.bits.trees import leaves, tensors_in
 from samebits.core.errors import InputError
 from samebits.core.timing import InAGraph, InTurn, Measurement, copies_to_outgrow_the_cache
-from samebits.harness.checks.answers import require_answer
+from samebits.harness.answers import Unchecked
+from samebits.harness.answers.exact import Reference
 from samebits.harness.rig import Rig
 from samebits.harness.scenario import Function, Purpose
-from samebits.harness.subject import Subject, scenarios_of
-from samebits.harness.values import snapshot
+from samebits.harness.subject import Subject
+from samebits.harness.user_scenario import UserScenario, scenarios_of
+from samebits.harness.values import cloned
 from samebits.harness.workload import Workload
 
 _MOST_COPIES = 64
@@ -43,16 +44,6 @@ class Benchmark:
             raise InputError(f"rows must be a list of positive ints, not {self.rows!r}")
 
 
-def benchmarks_in(names: dict[str, Any], device: str) -> Iterator[tuple[str, Benchmark, int]]:
-    """A module's Benchmarks, and its Subjects that none of them holds. Each comes once for each number of rows."""
-    held = [value.subject for value in names.values() if isinstance(value, Benchmark)]
-    for name, value in names.items():
-        benchmark = Benchmark(value) if isinstance(value, Subject) and value not in held else value
-        if isinstance(benchmark, Benchmark) and device in benchmark.devices:
-            for rows in sorted({min(rows, benchmark.subject.max_rows) for rows in benchmark.rows}):
-                yield f"{name}-rows={rows}", benchmark, rows
-
-
 @dataclass
 class Setup:
     """One placement in memory of the subject, its inputs and its yardstick."""
@@ -65,7 +56,7 @@ class Setup:
 
     def __post_init__(self) -> None:
         subject, on_gpu = self.benchmark.subject, self.device.type == "cuda"
-        scenario = max(scenarios_of(subject, Purpose.BEHAVIOUR, 0, self.device), key=lambda one: one.weight_bytes)
+        scenario = next(scenarios_of(subject, Purpose.TIMING, 0, self.device))
         self._rig, self._case = (
             Rig(subject, scenario, self.device, True),
             scenario.draw(min(self.rows, scenario.max_rows)),
@@ -76,12 +67,10 @@ class Setup:
         self._weight_bytes = self.benchmark.weight_bytes or scenario.weight_bytes
         input_bytes = sum(tensor.nbytes for tensor in tensors_in(self._case.inputs))
         copies = min(_MOST_COPIES, copies_to_outgrow_the_cache(max(1, held + input_bytes))) if on_gpu else 1
-        self._inputs = [map_tensors(lambda t: t.to(self.device, copy=True), self._case.inputs) for _ in range(copies)]
+        self._inputs = [self._rig.put(self._case.inputs, self._to_the_device) for _ in range(copies)]
 
-        def build() -> Function:
-            return scenario.build(self.device, lambda tensor: tensor.to(self.device, copy=True))
-
-        self.subject = self._timed = self._clock([build() for _ in range(copies)], "graph" in subject.claims)
+        functions = [scenario.build(self.device, self._to_the_device) for _ in range(copies)]
+        self.subject = self._timed = self._clock(functions, "graph" in subject.claims)
         moved = self._weight_bytes + input_bytes + sum(tensor.nbytes for tensor in self._first_answer.values())
         yardstick = self.benchmark.yardstick or partial(_default_yardstick, moved)
         self.yardstick = self._clock([yardstick(self.device) for _ in range(copies)], "graph" in subject.claims)
@@ -89,8 +78,11 @@ class Setup:
     @property
     def workload(self) -> Workload:
         """Returns what is timed, which a baseline records."""
-        contract = self.benchmark.subject.contract
-        return Workload.of(self._case.inputs, self._first_answer, contract.name if contract else None)
+        binding = self.benchmark.subject.contract
+        return Workload.of(self._case.inputs, self._first_answer, binding.contract.name if binding else None)
+
+    def _to_the_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, copy=True)
 
     def _clock(self, functions: list[Function], in_a_graph: bool) -> InAGraph | InTurn:
         calls = [partial(function, *inputs) for function, inputs in zip(functions, self._inputs, strict=True)]
@@ -99,17 +91,27 @@ class Setup:
         )
 
     def require_right_output(self) -> None:
-        """The output of the last timed call."""
-        actual = snapshot(self._timed.last_output)
-        if self._case.expected is not None or self.benchmark.subject.reference is not None:
-            require_answer(self._rig, self._case, actual)
-        else:
-            self._rig.require_same(
-                actual, self._first_answer, "the timed call gave other bytes than a first, untimed one"
-            )
+        """Holds the output of the last timed call against the subject's answers, or else against a first call."""
+        rig, case = self._rig, self._case
+        has_generators = any(isinstance(leaf, torch.Generator) for _, leaf in leaves(case.inputs))
+        if rig.scenario.named(case.inputs, only_written=True) or has_generators:
+            # The timed calls changed their arguments again and again, so one more starts from the first values.
+            for (_, used), (_, fresh) in zip(leaves(self._inputs[-1]), leaves(case.inputs), strict=True):
+                if isinstance(used, torch.Tensor):
+                    used.copy_(fresh)
+                elif isinstance(used, torch.Generator):
+                    used.set_state(fresh.get_state())
+            self._timed()
+        actual = cloned(rig.outputs_of(self._timed.last_output, self._inputs[-1]))
+        if isinstance(rig.scenario, UserScenario) and rig.scenario.reference:
+            rig.require_right(actual, replace(case, answer=rig.scenario.reference))
+        if case.answer is None or isinstance(case.answer, Unchecked):
+            rig.require_same(actual, self._first_answer, "the timed call gave other bytes than a first, untimed one")
+        elif not isinstance(case.answer, Reference):
+            rig.require_right(actual, case)
 
     def floor_seconds(self) -> float:
-        """No machine of this kind could read the weights and write the output sooner."""
+        """Returns the least time in which a machine of this kind could read the weights and write the output."""
         inputs = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(self._inputs[-1])}
         outputs = [
             tensor
@@ -122,7 +124,7 @@ class Setup:
 
 
 def _default_yardstick(moved: int, device: torch.device) -> Function:
-    """On a card, a copy of as many bytes. On the CPU, a few elementwise steps of torch's."""
+    """Returns a copy of as many bytes on a GPU, and a few elementwise steps of torch's on the CPU."""
     if device.type == "cuda":
         source, target = torch.zeros(2, min(max(moved // 2, 1 << 16), 1 << 28), dtype=torch.uint8, device=device)
         return lambda *_: target.copy_(source)
@@ -132,14 +134,14 @@ def _default_yardstick(moved: int, device: torch.device) -> Function:
 
 @cache
 def copy_bandwidth() -> float:
-    """Bytes read plus bytes written, in a second."""
+    """Returns the bytes that a copy on the GPU reads and writes in a second."""
     source, target = torch.zeros(2, 1 << 28, dtype=torch.uint8, device="cuda")
     copy = InAGraph([partial(target.copy_, source)] * 4)
     return 2 * source.nbytes / min(copy() for _ in range(5))
 
 
 def timed_pairs(setup: Setup, seconds: float) -> list[tuple[float, float]]:
-    """The subject's time and the yardstick's, in turns, for about this long."""
+    """Returns the subject's time and the yardstick's, measured in turns for about this long."""
     pairs: list[tuple[float, float]] = []
     setup.subject(), setup.yardstick()
     end = time.perf_counter() + seconds

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,13 +13,13 @@ import torch
 
 from samebits.core.bits.elements import as_words, dtype_name
 from samebits.core.bits.trees import tensors_in
-from samebits.harness.interception import Interception
+from samebits.harness.interception import Interception, Operation
 from samebits.harness.values import Fault
 
 _FENCE_BYTES = 4096  # a multiple of every alignment that a kernel may look at
 _LONGEST_FENCE_BYTES = 1 << 20
 _ROWS_OF_A_TILE = 128
-_MOST_BYTES_FENCED = 1 << 30
+_BYTES_BETWEEN_RELEASES = 1 << 30
 _M_PERTURB = -6
 
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -29,42 +30,60 @@ _WRITTEN = {
 
 
 def extent(tensor: torch.Tensor) -> int:
-    """How many elements lie from the tensor's first to its last."""
+    """Returns how many elements lie from the tensor's first to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
 
 
 def span(tensor: torch.Tensor) -> torch.Tensor:
-    """Those elements as flat words, gaps included."""
+    """Returns the elements from the tensor's first to its last as flat words, gaps included."""
     return as_words(tensor.as_strided((extent(tensor),), (1,)))
 
 
 @dataclass
 class _Fenced:
-    role: str
+    description: str
     backing: torch.Tensor
-    tensor: torch.Tensor
     nbytes: int
+    tensor: torch.Tensor | None  # until memory runs short
+    storage: weakref.ref[torch.UntypedStorage]
+
+    @property
+    def was_resized(self) -> bool:
+        """Growing into its fence is a tensor's right."""
+        return self.tensor is not None and extent(self.tensor) * self.tensor.element_size() > self.nbytes
+
+    def damage(self, fill: int) -> str | None:
+        sides = {"before the start": self.backing[:_FENCE_BYTES].flip(0)}
+        sides["past the end"] = self.backing[_FENCE_BYTES + self.nbytes :]
+        for side, fence in sides.items():
+            if len(changed := (fence != fill).nonzero()):
+                return f"it changed {len(changed):,} bytes, up to {int(changed[-1]) + 1:,} {side} of {self.description}"
+        return None
 
 
 class Fences:
     """Hands out tensors that look ordinary, with `fill` in the bytes before, after and (until written) inside."""
 
     def __init__(self, fill: int) -> None:
-        self.fill = fill
+        self.fill, self.pinned = fill, 0
         self._fenced: list[_Fenced] = []
-        self.nbytes = 0
+        self._new_bytes = 0
+        self._damage: str | None = None  # around a buffer that has been let go
 
     def like(self, model: torch.Tensor, device: torch.device, role: str) -> torch.Tensor:
         nbytes = extent(model) * model.element_size()
         row_bytes = model.element_size() * (model.shape[-1] if model.dim() > 1 else 1)
         after = min(max(_FENCE_BYTES, _ROWS_OF_A_TILE * row_bytes), _LONGEST_FENCE_BYTES)
+        if self._new_bytes > _BYTES_BETWEEN_RELEASES:
+            self._release_unused()
         backing = torch.full((_FENCE_BYTES + nbytes + after,), self.fill, dtype=torch.uint8, device=device)
         # A slice of the storage, not of the tensor: the storage offset stays 0, as correct code may assume.
         storage = backing.untyped_storage()[_FENCE_BYTES:]
         tensor = torch.empty(0, dtype=model.dtype, device=device).set_(storage, 0, model.shape, model.stride())
-        self._fenced.append(_Fenced(role, backing, tensor, nbytes))
-        self.nbytes += len(backing)
+        description = f"{role}, {dtype_name(tensor.dtype)} {list(tensor.shape)}"
+        self._fenced.append(_Fenced(description, backing, nbytes, tensor, weakref.ref(storage)))
+        self._new_bytes += len(backing)
         return tensor
 
     def copy(self, source: torch.Tensor, device: torch.device, role: str = "an input") -> torch.Tensor:
@@ -74,16 +93,19 @@ class Fences:
         return tensor
 
     def require_intact(self) -> None:
-        for entry in self._fenced:
-            tensor = entry.tensor
-            if extent(tensor) * tensor.element_size() > entry.nbytes:
-                continue  # it was resized into its fence, which is its right
-            sides = {"before the start": entry.backing[:_FENCE_BYTES].flip(0)}
-            sides["past the end"] = entry.backing[_FENCE_BYTES + entry.nbytes :]
-            for side, fence in sides.items():
-                if len(changed := (fence != self.fill).nonzero()):
-                    what = f"{entry.role}, {dtype_name(tensor.dtype)} {list(tensor.shape)}"
-                    raise Fault(f"it changed {len(changed):,} bytes, up to {int(changed[-1]) + 1:,} {side} of {what}")
+        damages = (entry.damage(self.fill) for entry in self._fenced if not entry.was_resized)
+        if damage := self._damage or next(filter(None, damages), None):
+            raise Fault(damage)
+
+    def _release_unused(self) -> None:
+        """Inspects the buffers that the subject no longer holds, and frees them."""
+        entries, self._fenced, self._new_bytes = [entry for entry in self._fenced if not entry.was_resized], [], 0
+        for entry in entries:
+            entry.tensor = None
+            if entry.storage() is not None:
+                self._fenced.append(entry)
+            else:
+                self._damage = self._damage or entry.damage(self.fill)
 
 
 class FencedAllocations(Interception):
@@ -93,7 +115,7 @@ class FencedAllocations(Interception):
         super().__init__()
         self._fences = fences
 
-    def intercept(self, func: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def intercept(self, func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.namespace not in ("aten", "prim") and (tensors := tensors_in((args, kwargs))):
             # Stay on inside a custom op, which is where an extension allocates its output.
             backend = torch.DispatchKey.CUDA if any(tensor.is_cuda for tensor in tensors) else torch.DispatchKey.CPU
@@ -109,8 +131,8 @@ class FencedAllocations(Interception):
 
     def _fenced(self, tensor: torch.Tensor, written: bool) -> torch.Tensor:
         # A pinned buffer must stay with its allocator, which tracks the copies still queued from it.
-        pinned = torch.cuda.is_initialized() and tensor.is_pinned()
-        if pinned or self._fences.nbytes + tensor.nbytes > _MOST_BYTES_FENCED:
+        if torch.cuda.is_initialized() and tensor.is_pinned():
+            self._fences.pinned += 1
             if not written:
                 span(tensor).view(torch.uint8).fill_(self._fences.fill)
             return tensor
@@ -126,9 +148,9 @@ def _is_plain(tensor: Any) -> bool:
 
 @contextmanager
 def fresh_memory_holding(fill: int, device: torch.device) -> Iterator[None]:
-    """Reaches the allocations that bypass torch's dispatcher: numpy's, C's and those of compiled code."""
+    """Puts `fill` into the allocations that bypass torch's dispatcher: numpy's, C's and those of compiled code."""
     if device.type == "cuda":
-        soil_free_card_memory(fill, device)
+        fill_free_gpu_memory(fill, device)
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_PERTURB, 0x100 | (fill ^ 0xFF))  # glibc fills new blocks with the low byte's complement; 0 means off
     try:
@@ -137,8 +159,8 @@ def fresh_memory_holding(fill: int, device: torch.device) -> Iterator[None]:
         mallopt(_M_PERTURB, 0)
 
 
-def soil_free_card_memory(fill: int, device: torch.device) -> None:
-    """Fill the blocks that torch's allocator holds ready, by taking each of them once."""
+def fill_free_gpu_memory(fill: int, device: torch.device) -> None:
+    """Fills the blocks that torch's allocator holds ready, by taking each of them once."""
     free: dict[int, list[int]] = {}
     for segment in torch.cuda.memory_snapshot():
         if tuple(segment["segment_pool_id"]) == (0, 0) and segment["device"] == torch.cuda.current_device():

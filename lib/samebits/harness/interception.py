@@ -1,4 +1,4 @@
-"""Seeing the torch operations that someone else's code runs."""
+"""Lets samebits see the torch operations that someone else's code runs."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+Operation = torch._ops.OpOverload
+
 
 class Interception(TorchDispatchMode):
     """While it is on, `intercept` runs in place of each operation. Compiled code stays compiled."""
 
     supports_higher_order_operators = True
 
-    def intercept(self, func: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def intercept(self, func: Operation, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     @classmethod
@@ -21,6 +23,6 @@ class Interception(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types or not isinstance(func, torch._ops.OpOverload):
+        if types or not isinstance(func, Operation):
             return func(*args, **(kwargs or {}))
         return self.intercept(func, args, kwargs or {})

@@ -1,41 +1,47 @@
-"""Runs the checks on one subject, in this process."""
+"""Runs the checks on one subject, in this process, and decides what each event means for the verdict."""
 
 from __future__ import annotations
 
-import inspect
 import shlex
 import time
-import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import cached_property
 
 import torch
 
 from samebits.core.bits.difference import picture_facts
-from samebits.core.errors import InputError, shortage
-from samebits.core.machine.devices import choose_device
-from samebits.core.verdict import Outcome, Result, Status
-from samebits.harness.checks.catalogue import BOUNDS, CHECK_NAMES, CHECKS, Check
+from samebits.core.verdict import Outcome, Status
+from samebits.harness import blame
+from samebits.harness.answers.formula import UNINFORMATIVE
+from samebits.harness.checks.answers import RIGHT_ANSWERS
+from samebits.harness.checks.catalogue import BOUNDS, CHECKS, REPEATABLE, Check
+from samebits.harness.checks.history import BUILDS_DIFFER
+from samebits.harness.evidence import why_outputs_show_nothing
 from samebits.harness.fences import FencedAllocations, Fences
+from samebits.harness.findings import Findings, summary_of
+from samebits.harness.known_failures import POISONED, KnownFailure, concerns, covers, entries_of
 from samebits.harness.rig import Rig
-from samebits.harness.subject import Subject, scenarios_of
-from samebits.harness.values import CannotTest, Fault
-
-_FRAMES_SHOWN = 4
+from samebits.harness.scenario import Purpose, Scenario
+from samebits.harness.subject import Subject
+from samebits.harness.user_scenario import scenarios_of
+from samebits.harness.values import CannotTest, Fault, LeftOut, SubjectError, WrongAnswer
 
 
 @dataclass(frozen=True)
-class Job:
+class Assignment:
     """Which subject to judge, and how. `case` narrows it to a check, a scenario or one case."""
 
     name: str
-    file: str | None
+    file: str | None  # or the name of a library with adapters
     device: str
     seed: int = 0
     case: str | None = None
+    # For a process that may be lost: the keys of known_failures whose crash has been seen, each with its report.
+    # With None, the cases of every known crash are left out, since they would end the caller's process.
+    crashes_seen: dict[str, str] | None = field(default=None, hash=False, compare=False)
+    checks_done: tuple[str, ...] = field(default=(), hash=False, compare=False)
 
     def rerun(self, case: str) -> str:
         if self.file is None:
@@ -44,57 +50,35 @@ class Job:
         return shlex.join(["samebits", "check", f"{self.file}:{self.name}", *options])
 
     def selects(self, case: str) -> bool:
-        """Whether the case, or something below it, was asked for."""
+        """Returns whether the case, or something below it, was asked for."""
         return self.case is None or f"{case}/".startswith(f"{self.case}/") or self.case.startswith(f"{case}/")
-
-
-def check(
-    subject: Subject, device: str | torch.device | None = None, *, seed: int = 0, case: str | None = None
-) -> Result:
-    """Judge a subject in this process. The result is true only if its verdict is `pass`."""
-    if not isinstance(subject, Subject):
-        raise TypeError(f"expected a samebits.Subject, not {type(subject).__name__}")
-    choice, (file, name) = choose_device(device), where_defined(subject)
-    result = Result("check", scope_of(name, choice.device), gaps=scope_gaps(choice.gap, case))
-    if choice.device is not None:
-        result.outcomes += Judge(subject, Job(name, file, choice.device, seed, case)).outcomes()
-    return result
-
-
-def scope_of(what: str, device: str | None) -> str:
-    return f"{what} on {device or 'cuda'}" + (", which leaves out any graph claim" if device == "cpu" else "")
-
-
-def scope_gaps(device_gap: str | None, case: str | None) -> list[str]:
-    if case is not None and case.partition("/")[0] not in CHECK_NAMES:
-        raise InputError(f"case {case!r} starts with no check; there are {', '.join(CHECK_NAMES)}")
-    return [gap for gap in (device_gap, case and f"only {case} was asked for") if gap]
-
-
-def where_defined(subject: Subject) -> tuple[str | None, str]:
-    """A calling file that has the subject at module level, and its name there."""
-    frame = inspect.currentframe()
-    while frame := frame.f_back if frame else None:
-        for name, value in frame.f_globals.items():
-            if value is subject and Path(frame.f_globals.get("__file__") or "").is_file():
-                return frame.f_globals["__file__"], name
-    return None, "subject"
 
 
 @dataclass
 class Judge:
     subject: Subject
-    job: Job
+    assignment: Assignment
     on_case: Callable[[str], None] = lambda case: None
     on_call: Callable[[], None] = lambda: None
-    context_poisoned: bool = False
-    _overruns: bool = False
-    _errors: dict[str, str] = field(default_factory=dict)  # each error seen, and the check that first met it
+    on_oracle: Callable[[bool], None] = lambda running: None
+    context_poisoned: bool = field(default=False, init=False)
+    _findings: dict[str, Findings] = field(default_factory=dict, init=False)
+    _statuses: dict[str, Status] = field(default_factory=dict, init=False)
+    _causes: dict[str, str] = field(default_factory=dict, init=False)  # each cause seen, and the check that reported it
+    _conventions: dict[str, list[str]] = field(default_factory=dict, init=False)
+    _excused: dict[str, dict[str, list[str]]] = field(default_factory=dict, init=False)  # reports, by check and key
+    _overruns: bool = field(default=False, init=False)
 
     @property
     def checks(self) -> list[Check]:
-        in_scope = [check for check in CHECKS if self.job.device != "cpu" or not check.needs_gpu]
-        return [check for check in in_scope if check.applies_to(self.subject) and self.job.selects(check.name)]
+        assignment = self.assignment
+        in_scope = [check for check in CHECKS if assignment.device != "cpu" or not check.needs_gpu]
+        chosen = [check for check in in_scope if check.applies_to(self.subject) and assignment.selects(check.name)]
+        return [check for check in chosen if check.name not in assignment.checks_done]
+
+    @cached_property
+    def known_failures(self) -> dict[str, KnownFailure]:
+        return entries_of(self.subject.known_failures)
 
     def outcomes(self) -> Iterator[Outcome]:
         yield from self.misplaced_known_failures()
@@ -103,96 +87,198 @@ class Judge:
 
     def misplaced_known_failures(self) -> Iterator[Outcome]:
         applying = [check.name for check in CHECKS if check.applies_to(self.subject)]
-        if misplaced := [repr(name) for name in self.subject.known_failures if name not in applying]:
+        misplaced = [repr(key) for key in self.known_failures if not any(concerns(key, name) for name in applying)]
+        if misplaced and "known-failures" not in self.assignment.checks_done:
             message = f"{', '.join(misplaced)} is not among this subject's checks: {', '.join(applying)}"
-            yield Outcome(self.job.name, "known-failures", Status.FAIL, message)
+            yield Outcome(self.assignment.name, "known-failures", Status.FAIL, message)
+
+    def digests(self) -> dict[str, object]:
+        """Returns the receipt's `cases` for this subject, or the reason why they could not be compared."""
+        if self._statuses.get(REPEATABLE.name, Status.PASS) is not Status.PASS:
+            return {"no_digests": "it was not shown to be repeatable"}
+        if any(findings.counts[BUILDS_DIFFER] for findings in self._findings.values()):
+            return {"no_digests": "two builds of it give different outputs"}
+        return {
+            "cases": {case: pair for findings in self._findings.values() for case, pair in findings.digests.items()}
+        }
 
     def outcome_of(self, check: Check) -> Outcome:
         if self.context_poisoned:
-            return Outcome(self.job.name, check.name, Status.NOT_RUN, "the CUDA context was poisoned before it")
-        started, device = time.monotonic(), torch.device(self.job.device)
+            return Outcome(
+                self.assignment.name,
+                check.name,
+                Status.NOT_RUN,
+                "the CUDA context was poisoned before it",
+                facts={"follows": self._causes[POISONED]},
+            )
+        started, device = time.monotonic(), torch.device(self.assignment.device)
+        findings = self._findings[check.name] = Findings(check.name, conventions=self._conventions)
+        self._excused[check.name] = {}
         with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            outcome = self._run(check, device)
-        outcome.seconds = time.monotonic() - started
-        self._overruns |= check is BOUNDS and outcome.facts.get("fault", False)
-
-        reason = self.subject.known_failures.get(check.name)
-        if check.name in self.subject.known_failures and not self.context_poisoned:
-            if outcome.status is Status.FAIL:
-                outcome.status, outcome.message = Status.KNOWN_FAILURE, f"{reason}\n{outcome.message}"
-            elif outcome.status is Status.PASS and self.job.case in (None, check.name):
-                outcome.status, outcome.rerun = Status.FAIL, self.job.rerun(check.name)
-                outcome.message = f"it passes, so its entry in known_failures is stale: {reason}"
+            try:
+                outcome = self._first_failure(check, findings) or self._without_failure(check, findings)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                outcome = self._after_an_error(check, findings.case, error)
+        outcome.seconds, outcome.facts = time.monotonic() - started, outcome.facts | findings.as_facts()
+        self._statuses[check.name] = outcome.status
         return outcome
 
-    def _run(self, check: Check, device: torch.device) -> Outcome:
-        notes: Counter[str] = Counter()
-        outcome, case = Outcome(self.job.name, check.name, Status.PASS), check.name
+    def _rig(self, check: Check, scenario: Scenario, is_first: bool, findings: Findings) -> Rig:
+        # Wrong values are one failure. Later checks keep to their own matter, unless they are listed as failing too.
+        is_reported = "values" in self._causes or any(concerns(key, "reference") for key in self.known_failures)
+        holds = not is_reported or check.name in self.known_failures
+        device = torch.device(self.assignment.device)
+        return Rig(self.subject, scenario, device, is_first, findings, holds, self.on_call, self.on_oracle)
+
+    def _scenarios(self, purpose: Purpose) -> Iterator[Scenario]:
+        return scenarios_of(self.subject, purpose, self.assignment.seed, torch.device(self.assignment.device))
+
+    def _first_failure(self, check: Check, findings: Findings) -> Outcome | None:
+        """Runs the check's cases until one gives wrong bytes that no known failure excuses."""
+        for number, scenario in enumerate(self._scenarios(check.purpose)):
+            prefix = "/".join(filter(None, [check.name, scenario.name]))
+            if not self._begin(check, findings, prefix):
+                continue
+            rig = self._rig(check, scenario, number == 0, findings)
+            if scenario.may_refuse and not rig.accepted(scenario.draw(2).inputs):
+                continue
+            for name, trial in check.trials(rig):
+                if self._begin(check, findings, f"{prefix}/{name}") and (
+                    fault := self._attempt(check, findings, trial)
+                ):
+                    return self._after_a_fault(check, rig, prefix, name, fault)
+                findings.case = prefix
+        return None
+
+    def _begin(self, check: Check, findings: Findings, case: str) -> bool:
+        """Returns whether the case is to run. One that is known to crash the process is counted instead."""
+        if not self.assignment.selects(case):
+            return False
+        seen = self.assignment.crashes_seen
+        for key, known in self.known_failures.items():
+            if known.crash and covers(key, case) and (seen is None or key in seen):
+                report = seen[key] if seen else f"{case} was left out, since its crash would end this process"
+                self._excused[check.name].setdefault(key, []).append(report)
+                return False
+        findings.case = case
+        self.on_case(case)
+        return True
+
+    def _attempt(self, check: Check, findings: Findings, trial: Callable[[], None]) -> Fault | None:
         try:
-            for number, scenario in enumerate(scenarios_of(self.subject, check.purpose, self.job.seed, device)):
-                case = prefix = "/".join(filter(None, [check.name, scenario.name]))
-                if not self.job.selects(prefix):
-                    continue
-                self.on_case(case)
-                rig = Rig(self.subject, scenario, device, number == 0, self.on_call, notes)
-                if scenario.may_refuse and not rig.accepts(scenario.draw(2).inputs):
-                    continue
-                for name, probe in check.probes(rig):
-                    if self.job.selects(case := f"{prefix}/{name}"):
-                        self.on_case(case)
-                        self._try(probe)
-                        notes["cases"] += 1
-                    case = prefix
-            if not notes["cases"] and not notes["refused"]:
-                raise CannotTest(f"it has no case {self.job.case}")
-        except Fault as fault:
-            outcome.status, outcome.message = Status.FAIL, f"smallest failing case found: {case}\n{fault}"
-            outcome.facts = {"fault": True, "case": case, **picture_facts(*fault.args)}
-            outcome.rerun = self.job.rerun(case)
-            if not self._fails_alone(check, rig, name):
-                outcome.message += "\nthat case passes on a fresh build, so the calls before it play a part"
-                outcome.rerun = self.job.rerun(prefix)
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            if obstacle := str(error) if isinstance(error, CannotTest) else shortage(error):
-                outcome.status, outcome.message = Status.NOT_RUN, f"{case}: {obstacle}"
-            else:
-                outcome.status, outcome.message = Status.FAIL, self._describe(error, check, case, device)
-                outcome.facts, outcome.rerun = {"case": case}, self.job.rerun(case)
-        outcome.facts |= +notes
+            with FencedAllocations(Fences(0)) if self._overruns else nullcontext():
+                trial()
+        except (Fault, SubjectError) as event:
+            error = event.__cause__ if isinstance(event, SubjectError) else None
+            self._overruns |= check is BOUNDS and error is None
+            keys = [
+                key for key, known in self.known_failures.items() if covers(key, findings.case) and known.excuses(error)
+            ]
+            if error is not None and (not keys or not blame.context_works(self.assignment.device)):
+                raise
+            if not keys and isinstance(event, Fault):
+                return event
+            for key in keys:
+                self._excused[check.name].setdefault(key, []).append(
+                    f"{findings.case}: {summary_of(error) if error else event}"
+                )
+        except LeftOut as reason:
+            findings.counts[f"left out: {reason}"] += 1
+        else:
+            findings.counts["cases"] += 1
+        return None
+
+    def _after_a_fault(self, check: Check, rig: Rig, prefix: str, name: str, fault: Fault) -> Outcome:
+        case, assignment = f"{prefix}/{name}", self.assignment
+        message, facts = f"smallest failing case found: {case}\n{fault}", {"fault": True, "case": case}
+        outcome = Outcome(
+            assignment.name,
+            check.name,
+            Status.FAIL,
+            message,
+            assignment.rerun(case),
+            facts=facts | picture_facts(*fault.args),
+        )
+        if check.needs_repeatable and self._statuses.get(REPEATABLE.name) is Status.FAIL and not fault.is_a_cause:
+            return self._following(check, REPEATABLE.name, "it is not repeatable, so two calls cannot be compared")
+        if isinstance(fault, WrongAnswer) and (first := self._causes.setdefault("values", check.name)) != check.name:
+            return self._following(check, first, "its values are wrong")
+        # If the case passes by itself, the cases before it play a part, and the rerun needs them.
+        try:
+            with FencedAllocations(Fences(0)) if self._overruns else nullcontext():
+                dict(check.trials(replace(rig, findings=Findings())))[name]()
+        except Fault:
+            return outcome
+        except Exception:
+            pass
+        outcome.message += "\nthat case passes on a fresh build, so the calls before it play a part"
+        outcome.rerun = assignment.rerun(check.name if self._conventions else prefix)
         return outcome
 
-    def _try(self, probe: Callable[[], None]) -> None:
+    def _after_an_error(self, check: Check, case: str, error: BaseException) -> Outcome:
+        name, rerun = self.assignment.name, self.assignment.rerun(case)
+        if not blame.context_works(self.assignment.device):
+            self.context_poisoned, self._causes[POISONED] = True, check.name
+            cause = f"{POISONED}\n{summary_of(error.__cause__ or error)}"
+            return Outcome(
+                name, check.name, Status.FAIL, f"{case} {cause}", rerun, facts={"case": case, "crash": cause}
+            )
+        status, cause, details = blame.meaning_of(error)
+        key = cause if status is Status.FAIL else cause.partition("\n")[0]
+        if (first := self._causes.setdefault(key, check.name)) != check.name:
+            return self._following(check, first, "it met the same error" if status is Status.FAIL else key)
+        if status is Status.NOT_RUN:
+            return Outcome(
+                name,
+                check.name,
+                status,
+                "\n".join(filter(None, [cause if case == check.name else f"{case}: {cause}", details])),
+            )
+        return Outcome(
+            name, check.name, status, f"{case} raised an error\n{details}{cause}", rerun, facts={"case": case}
+        )
+
+    def _following(self, check: Check, first: str, why: str) -> Outcome:
+        """Returns the outcome of a check that was stopped by what `first` has already reported."""
+        return Outcome(
+            self.assignment.name, check.name, Status.NOT_RUN, f"{why}: see {first}", facts={"follows": first}
+        )
+
+    def _without_failure(self, check: Check, findings: Findings) -> Outcome:
+        """Returns the outcome of a check that found nothing new, or raises CannotTest if it earned no pass."""
+        name, excused, counts = self.assignment.name, self._excused[check.name], findings.counts
+        findings.case, is_whole = check.name, self.assignment.case in (None, check.name)
+        own_keys = [key for key in self.known_failures if key.partition("/")[0] == check.name]
+        if is_whole and (stale := [key for key in own_keys if key not in excused]):
+            message = f"nothing failed as it says, so the entry {stale[0]!r} of known_failures is stale"
+            return Outcome(name, check.name, Status.FAIL, message, self.assignment.rerun(check.name))
+        reports = [f"{self.known_failures[key].reason}\n{found[0]}" for key, found in excused.items()]
+        counts["cases known to fail"] = sum(map(len, excused.values()))
+        if findings.obstacle:
+            raise CannotTest(findings.obstacle)
+        if not counts["cases"] and not excused:
+            raise CannotTest(
+                "it refused every input"
+                if counts["refused"]
+                else f"it has no case {self.assignment.case or ''}".strip()
+            )
+        if check.purpose is Purpose.ANSWERS and is_whole:
+            if not counts[RIGHT_ANSWERS]:
+                raise CannotTest(
+                    "\n".join(["no answer at all was right, so nothing shows that its values are", *reports])
+                )
+            if 2 * counts[UNINFORMATIVE] >= counts[RIGHT_ANSWERS]:
+                raise CannotTest(
+                    "on these inputs its formula is NaN, or so sensitive to rounding that zeros would pass"
+                )
+        if self._shows_nothing:
+            raise CannotTest(f"its outputs show nothing: {self._shows_nothing}")
+        return Outcome(name, check.name, Status.KNOWN_FAILURE if excused else Status.PASS, "\n".join(reports))
+
+    @cached_property
+    def _shows_nothing(self) -> str | None:
+        scenario = next(self._scenarios(Purpose.BEHAVIOUR))
         with FencedAllocations(Fences(0)) if self._overruns else nullcontext():
-            probe()
-
-    def _fails_alone(self, check: Check, rig: Rig, name: str) -> bool:
-        """If it does not, the cases before it play a part, and the rerun needs them."""
-        try:
-            self._try(dict(check.probes(replace(rig, notes=Counter())))[name])
-        except Exception as error:
-            return isinstance(error, Fault)
-        return False
-
-    def _describe(self, error: BaseException, check: Check, case: str, device: torch.device) -> str:
-        summary = "".join(traceback.format_exception_only(error)).strip()[:2000]
-        if device.type == "cuda" and not _context_works(device):
-            self.context_poisoned = True
-            return f"{case} poisoned the CUDA context\n{summary}"
-        if (first := self._errors.setdefault(summary, check.name)) != check.name:
-            return f"{case} raised the same error as in {first}"
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_the_judges(frame.filename)]
-        return f"{case} raised an error\n{''.join(traceback.format_list(frames[-_FRAMES_SHOWN:]))}{summary}"
-
-
-def _is_the_judges(file: str) -> bool:
-    return Path(file).is_relative_to(Path(__file__).parent) or file.endswith("contextlib.py")
-
-
-def _context_works(device: torch.device) -> bool:
-    try:
-        torch.cuda.synchronize(device)
-        return bool(torch.ones(1, device=device))
-    except RuntimeError:
-        return False
+            return why_outputs_show_nothing(self._rig(BOUNDS, scenario, True, Findings()))

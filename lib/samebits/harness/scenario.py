@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from samebits.harness.values import Snapshot
+from samebits.core.bits.trees import tensors_by_path, tensors_in
+
+if TYPE_CHECKING:
+    from samebits.harness.answers.base import Answer
 
 Inputs = tuple[Any, ...]
 Function = Callable[..., Any]
+Place = Callable[[torch.Tensor], torch.Tensor]  # copies a tensor to the device under test
 
 _AROUND_POWERS_OF_TWO = (2**power + step for power in range(4, 14) for step in (-1, 0, 1))
 _BETWEEN_THEM = (10, 12, 20, 24, 28, 40, 48, 56, 80, 96, 112, 160, 192, 224, 320, 384, 448, 768, 1536)
@@ -23,16 +27,35 @@ THRESHOLD_ROWS = tuple(sorted({*range(1, 10), *_AROUND_POWERS_OF_TWO, *_BETWEEN_
 
 
 class Purpose(Enum):
+    """What a check wants of its scenarios."""
+
     ANSWERS = auto()  # the whole domain, to be held against the right answers
-    BEHAVIOUR = auto()  # a few setups, each called many times and in many ways
-    ORDER = auto()  # setups in which the order of summation shows
+    BEHAVIOUR = auto()  # a few sizes, each called many times and in many ways
+    ORDER = auto()  # the same, with inputs on which the order of summation shows
+    TIMING = auto()  # the one size that `samebits bench` times
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One argument of the function under test. It may be a nest of tensors."""
+
+    name: str
+    _: KW_ONLY
+    written: bool = False  # in place; its final bytes are an output
+    shared: bool = False  # by all rows, as a paged cache is, although it may grow with them
+    constrained: bool = False  # its values must stay as they were drawn, as probabilities must
 
 
 @dataclass(frozen=True)
 class Case:
-    inputs: Inputs  # on the CPU
-    expected: Any = None  # the exact answer, which only contracts know
+    """The arguments of one call, on the CPU, and the right answer if it is known."""
+
+    inputs: Inputs
+    answer: Answer | None = None
     may_refuse: bool = False  # raising is as good as answering
+
+
+NamedCases = Iterator[tuple[str, Callable[[], Case]]]
 
 
 class Scenario(ABC):
@@ -42,52 +65,47 @@ class Scenario(ABC):
     max_rows = 1025
     weight_bytes = 0  # that every call must read
     one_right_answer = False  # on every input, and not only on chosen ones
-    takes_any_floats = True  # so that a check may change some
     may_refuse = False  # the whole scenario, by raising
-    order_shows = False  # in nearly every output of the ordinary inputs
+    is_usual = True  # not one of a contract's many unusual sizes
+    shows_order = False  # of summation, in nearly every output of the ordinary inputs
 
     @abstractmethod
-    def build(self, device: torch.device, place: Callable[[torch.Tensor], torch.Tensor]) -> Function:
-        """The function under test. Any tensors that it is built from go through `place`."""
+    def build(self, device: torch.device, place: Place) -> Function:
+        """Returns the function under test. Any tensors that it is built from go through `place`."""
 
     @abstractmethod
     def draw(self, rows: int, label: str = "") -> Case:
-        """Ordinary inputs. The shapes depend on `rows`, the values on `label` too."""
+        """Returns ordinary inputs. The shapes depend on `rows`, and the values on `label` too."""
 
-    def cases(self) -> Iterator[tuple[str, Callable[[], Case]]]:
-        """What the reference check runs, smallest first."""
+    @abstractmethod
+    def argument(self, position: int) -> Argument: ...
+
+    @abstractmethod
+    def siblings(self) -> list[Scenario]:
+        """Returns scenarios of the same shapes, with other weights or with some of them changed."""
+
+    @property
+    def weights(self) -> Inputs:
+        """Returns what the function is built from, as far as samebits supplies it."""
+        return ()
+
+    def cases(self) -> NamedCases:
+        """Yields the cases that are held against their answers, smallest first."""
         for rows in self.within(THRESHOLD_ROWS):
             yield f"rows={rows}", partial(self.draw, rows)
 
-    def trials(self, run: Callable[[Inputs], Snapshot]) -> Iterator[tuple[str, Callable[[], None]]]:
-        """Further cases of the reference check, for answers that are right or wrong without being known bytes."""
-        return iter(())
-
-    def sharpen(self, inputs: Inputs) -> Inputs | None:
-        """The same inputs made to show the order of summation; None if they do already, or cannot."""
-        return None
-
-    def siblings(self) -> list[Scenario]:
-        """The same shapes with other weights, or with some of them changed."""
-        return [self]
-
-    def name_of_input(self, number: int) -> str:
-        return f"input tensor {number}"
-
-    def settle(self, output: torch.Tensor) -> torch.Tensor:
-        """Erase the differences that the contract permits."""
-        return output
-
-    def hint(self, case: Case, actual: Snapshot) -> str:
-        """What a wrong answer suggests, if anything."""
-        return ""
-
     def within(self, rows: Sequence[int]) -> list[int]:
+        """Returns the nearest numbers of rows that the subject supports, rising and without repeats."""
         return sorted({min(count, self.max_rows) for count in rows})
 
+    def arguments_of(self, inputs: Inputs) -> list[Argument]:
+        """Returns the argument that each tensor belongs to, in the order of `tensors_in`."""
+        return [self.argument(position) for position, value in enumerate(inputs) for _ in tensors_in(value)]
 
-@dataclass(frozen=True)
-class Contract:
-    name: str
-    function: Function  # the user's
-    domain: Callable[[Purpose, int, torch.device], Iterator[Scenario]]  # from a seed; smallest first
+    def named(self, inputs: Inputs, only_written: bool = False) -> dict[str, torch.Tensor]:
+        """Returns the input tensors by name, in the order of `tensors_in`."""
+        found: dict[str, torch.Tensor] = {}
+        for position, value in enumerate(inputs):
+            if (argument := self.argument(position)).written or not only_written:
+                found |= tensors_by_path(argument.name, value)
+        return found

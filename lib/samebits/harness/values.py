@@ -1,43 +1,67 @@
-"""Inputs and outputs as trees of tensors."""
+"""Snapshots of a subject's outputs, how they are compared, and the ways in which a check can end early."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from samebits.core.bits.compare import find_difference
 from samebits.core.bits.difference import DifferentBits, Mismatch
 from samebits.core.bits.elements import as_words, is_sign_magnitude
-from samebits.core.bits.trees import named_tensors
 
-Snapshot = dict[str, torch.Tensor]  # every tensor of an output, by its path
+Snapshot = dict[str, torch.Tensor]  # every tensor that a call returned or wrote in place, by its path
 
 
 class Fault(DifferentBits):
     """The subject gave wrong bytes, or touched bytes that are not its own."""
+
+    is_a_cause = False  # shown to be more than a consequence of its not being repeatable
+
+
+class WrongAnswer(Fault):
+    """The outputs are not those of the case's answer."""
+
+
+class SubjectError(Exception):
+    """The subject raised the error that is this one's `__cause__`. No other error is held against it."""
 
 
 class CannotTest(Exception):
     """The check could not be made. That is no fault, and no pass either."""
 
 
-def snapshot(output: Any) -> Snapshot:
-    return {path: tensor.detach().clone() for path, tensor in named_tensors(output).items()}
+class LeftOut(Exception):
+    """A contract's `build` raises it for a problem that does not suit this kernel. The result names the reason."""
+
+
+@contextmanager
+def in_the_subject() -> Iterator[None]:
+    """Surrounds the subject's own code, and turns whatever that raises into a SubjectError."""
+    try:
+        yield
+    except (KeyboardInterrupt, SubjectError, CannotTest, LeftOut):
+        raise
+    except BaseException as error:
+        raise SubjectError from error
+
+
+def cloned(outputs: Snapshot) -> Snapshot:
+    return {path: tensor.detach().clone() for path, tensor in outputs.items()}
 
 
 def first_difference(
-    actual: Snapshot, expected: Snapshot, *settle: Callable[[torch.Tensor], torch.Tensor]
+    actual: Snapshot, expected: Snapshot, *erasers: Callable[[torch.Tensor], torch.Tensor]
 ) -> Mismatch | str | None:
-    """`settle` erases permitted differences, and runs only after a plain comparison has found some."""
+    """Returns how the first unequal output differs. `erasers` remove the differences that are permitted."""
     if actual.keys() != expected.keys():
         return f"the output holds {', '.join(actual)}, and should hold {', '.join(expected)}"
     for path, left in actual.items():
         right = expected[path]
         mismatch = find_difference(left, right)
-        for erase in settle:
+        for erase in erasers:
             if mismatch:
                 left, right = erase(left), erase(right)
                 mismatch = find_difference(left, right)
@@ -46,8 +70,24 @@ def first_difference(
     return None
 
 
+def distance(actual: Snapshot, expected: Snapshot) -> float:
+    """Returns a coarse relative distance: near 0 where only roundings differ, and near 1 for unrelated values."""
+
+    def between(left: torch.Tensor, right: torch.Tensor) -> float:
+        if left.shape != right.shape:
+            return 1.0
+        if not is_sign_magnitude(left.dtype):
+            return float((left != right.to(left.device)).double().mean().nan_to_num())
+        left, right = (side.to(left.device).double().nan_to_num(0, 0, 0) for side in (left, right))
+        return float(((left - right).norm() / left.norm().maximum(right.norm())).nan_to_num())
+
+    if actual.keys() != expected.keys():
+        return 1.0
+    return max((between(actual[path], expected[path]) for path in actual), default=0.0)
+
+
 def one_zero(tensor: torch.Tensor) -> torch.Tensor:
-    """Every zero as +0."""
+    """Returns the tensor with every zero as +0."""
     if not is_sign_magnitude(tensor.dtype):
         return tensor
     words, negative_zero = as_words(tensor), int(as_words(torch.tensor(-0.0).to(tensor.dtype)))
@@ -55,7 +95,7 @@ def one_zero(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def one_nan(tensor: torch.Tensor) -> torch.Tensor:
-    """Every NaN with the same payload."""
+    """Returns the tensor with the same payload in every NaN."""
     if not is_sign_magnitude(tensor.dtype):
         return tensor
     usual = int(as_words(torch.tensor(torch.nan).to(tensor.dtype)))
@@ -63,5 +103,5 @@ def one_nan(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_arithmetic(tensor: torch.Tensor) -> bool:
-    """A floating type that torch can compute with, which FP8 is not."""
+    """Returns whether the tensor has a floating type that torch can compute with, which FP8 is not."""
     return tensor.is_floating_point() and tensor.element_size() > 1

@@ -14,7 +14,7 @@ import torch
 
 def named_tensors(result: Any, root: str = "output") -> dict[str, torch.Tensor]:
     """Returns all that a result holds, by path. Numbers, arrays and text become tensors; other objects are refused."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for path, leaf in leaves(result, root):
         if isinstance(leaf, str | bytes):
             leaf = np.array(bytearray(leaf.encode() if isinstance(leaf, str) else leaf), np.uint8)
@@ -22,8 +22,11 @@ def named_tensors(result: Any, root: str = "output") -> dict[str, torch.Tensor]:
             leaf = torch.as_tensor(
                 np.require(np.asarray(leaf), requirements=["C", "W"])
             )  # torch takes no negative strides
-        if isinstance(leaf, torch.Tensor):
-            found[path] = leaf
+        if hasattr(leaf, "__tensor_flatten__"):  # a subclass that wraps other tensors, such as a quantized one
+            found |= named_tensors({name: getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]}, path)
+        elif isinstance(leaf, torch.Tensor):
+            is_a_wrapper = type(leaf).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            found[path] = leaf if type(leaf) is torch.Tensor or is_a_wrapper else leaf.as_subclass(torch.Tensor)
         elif leaf is not None:
             raise TypeError(f"{path} is a {type(leaf).__name__}, which cannot be compared: return tensors")
     if not found:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import random
 import sys
 import traceback
 import types
 from pathlib import Path
+
+import numpy as np
+import torch
 
 from samebits.core.errors import InputError
 from samebits.core.files.hashing import files_digest
 
 
 def split_target(target: str) -> tuple[str, str | None]:
-    """FILE[:NAME]."""
-    file, colon, name = target.rpartition(":")
+    """Returns the two parts of FILE[:NAME]. The name may hold a colon itself, as a dict's key can."""
+    file, colon, name = target.partition(".py:")
+    file, colon, name = (f"{file}.py", colon, name) if colon else target.rpartition(":")
     file, chosen = (file, name) if colon and not Path(target).exists() else (target, None)
     return require_file(file), chosen
 
@@ -25,7 +30,9 @@ def require_file(file: str) -> str:
 
 
 def import_file(file: str) -> types.ModuleType:
-    """As `python FILE` would, but under its own name. No bytecode is cached, so an edit is never missed."""
+    """Runs the file as `python FILE` would, but under its own name. It caches no bytecode, so no edit is missed."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)  # so that weights which the file draws as it loads are the same in every process
     path = Path(file).resolve()
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else f"subjects_{len(sys.modules)}"
     module = sys.modules[name] = types.ModuleType(name)
@@ -43,7 +50,7 @@ def import_file(file: str) -> types.ModuleType:
 
 
 def user_source_digest(file: str) -> str:
-    """Covers the file, and the loaded modules below its folder or the current one that are not installed packages."""
+    """Returns a digest of the file, and of the loaded local modules: those below its folder or the current one."""
     roots = (Path(file).resolve().parent, Path.cwd())
     files = {Path(file).name: Path(file)}
     for name, module in list(sys.modules.items()):

@@ -2,52 +2,112 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
 
+from samebits.core.bits.elements import as_words
 from samebits.core.bits.seeded import Seeded
-from samebits.harness.rig import Probes, Rig
-from samebits.harness.rows import Rows, find_rows
+from samebits.harness.batch_layout import BatchLayout
+from samebits.harness.layout_inference import find_layout
+from samebits.harness.rig import Rig, Trials
 from samebits.harness.scenario import THRESHOLD_ROWS, Inputs
 from samebits.harness.values import CannotTest, Snapshot
 
 # Where the order of summation moves one rounding in thousands, only many outputs show it.
 _OUTPUTS_WANTED = 1 << 19
 _POOL_ROWS = (32, 1024)
+_POOL_ROWS_WITH_A_CACHE = 129  # every call copies the whole cache
 _BATCHES_PER_SIZE = 32
 
 
-def batch_invariant(rig: Rig) -> Probes:
+@dataclass(frozen=True)
+class _Writes:
+    """The elements of a shared argument that just one row writes when it runs alone."""
+
+    rows: torch.Tensor
+    places: torch.Tensor
+    words: torch.Tensor
+
+    def applied(self, tensor: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor with what these rows wrote alone."""
+        chosen, result = torch.isin(self.rows, batch.to(self.rows.device)), tensor.contiguous().clone()
+        as_words(result).view(-1)[self.places[chosen]] = self.words[chosen]
+        return result
+
+
+class _Pool:
+    """Many rows, and what each of them gives alone."""
+
+    def __init__(self, rig: Rig, layout: BatchLayout, inputs: Inputs, made_up: bool) -> None:
+        self._rig, self._layout, self._inputs, self._made_up = rig, layout, inputs, made_up
+        written = rig.scenario.named(rig.put(inputs), only_written=True)
+        shared = {path: as_words(tensor).flatten() for path, tensor in written.items() if path not in layout.outputs}
+        self._size, parts = layout.rows_in(inputs), {path: list[torch.Tensor]() for path in layout.outputs}
+        changes = {path: list[tuple[torch.Tensor, ...]]() for path in shared}
+        for row in range(self._size):
+            outputs = self._run(torch.tensor([row]))
+            for path in layout.outputs if outputs else ():
+                parts[path].append(outputs[path])
+            for path, before in shared.items() if outputs else ():
+                after = as_words(outputs[path]).flatten()
+                places = (after != before).nonzero()[:, 0]
+                changes[path].append((torch.full_like(places, row), places, after[places]))
+        self._alone = {path: torch.cat(parts[path], axis.axis) for path, axis in layout.outputs.items()}
+        self._writes = {path: _by_one_row(*map(torch.cat, zip(*changes[path], strict=True))) for path in shared}
+        if not self._alone and not any(len(writes.rows) for writes in self._writes.values()):
+            raise CannotTest("no output grows with the rows, so no row has an answer of its own")
+
+    def _run(self, batch: torch.Tensor) -> Snapshot:
+        """Returns no outputs for a batch of empty requests, which a kernel need not take."""
+        axes = [*self._layout.outputs.values()] or [
+            axis for axis in self._layout.inputs.values() if axis.offsets is not None
+        ]
+        if axes and not any(len(axis.positions(self._inputs, batch)) for axis in axes):
+            return {}
+        return self._rig.run(self._layout.of_inputs(self._inputs, batch))
+
+    def require_same_in_batches_of(self, rows: int) -> None:
+        if self._writes:  # a row that came twice would write its slot twice
+            rows = min(rows, self._size)
+            order = Seeded("batches", rows).permutation(self._size)[: self._size // rows * rows]
+        else:
+            order = Seeded("batches", rows).permutation(-(-self._size // rows) * rows) % self._size
+        for batch in order.split(rows)[:_BATCHES_PER_SIZE]:
+            if outputs := self._run(batch):
+                expected = self._layout.of_outputs(self._alone, self._inputs, batch)
+                expected |= {path: writes.applied(outputs[path], batch) for path, writes in self._writes.items()}
+                complaint = f"rows give other bytes in a batch of {rows} than each does alone"
+                self._rig.require_same({path: outputs[path] for path in expected}, expected, complaint, self._made_up)
+
+
+def _by_one_row(rows: torch.Tensor, places: torch.Tensor, words: torch.Tensor) -> _Writes:
+    """What several rows write, such as a counter or a workspace, belongs to none of them."""
+    _, which, counts = places.unique(return_inverse=True, return_counts=True)
+    return _Writes(*(part[counts[which] == 1] for part in (rows, places, words)))
+
+
+def batch_invariant(rig: Rig) -> Trials:
     scenario = rig.scenario
 
     @cache
-    def pools() -> tuple[Rows, int, list[tuple[Inputs, Snapshot, bool]]]:
-        """Many rows, and what each of them gives alone."""
-        layout = find_rows(rig)
-        layout = Rows(layout.inputs, {path: axis for path, axis in layout.outputs.items() if axis})
-        if not layout.outputs:
-            raise CannotTest("no output grows with the rows, so no row has an answer of its own")
-        per_row = sum(tensor.numel() for tensor in rig.run(scenario.draw(1).inputs).values())
-        wanted = _POOL_ROWS[0] if scenario.order_shows else _OUTPUTS_WANTED // max(1, per_row)
-        size = min(max(wanted, _POOL_ROWS[0]), _POOL_ROWS[1], scenario.max_rows)
-        found = []
-        for inputs, made_up in rig.variants(size):
-            alone = [rig.run(layout.of_inputs(inputs, row)) for row in torch.arange(size).split(1)]
-            axes = {path: axis.axis for path, axis in layout.outputs.items() if axis}
-            joined = {path: torch.cat([row[path] for row in alone], axis) for path, axis in axes.items()}
-            found.append((inputs, joined, made_up))
-        return layout, size, found
+    def pools() -> list[_Pool]:
+        if scenario.within([1]) != [1]:
+            raise CannotTest("it does not support a single row, so no row can run alone")
+        layout = find_layout(rig)
+        per_row = sum(
+            tensor.numel() for path, tensor in rig.run(scenario.draw(1).inputs).items() if path in layout.outputs
+        )
+        wanted = _POOL_ROWS[0] if scenario.shows_order else _OUTPUTS_WANTED // max(1, per_row)
+        size = _POOL_ROWS_WITH_A_CACHE if layout.has_cache else min(max(wanted, _POOL_ROWS[0]), _POOL_ROWS[1])
+        return [
+            _Pool(rig, layout, case.inputs, made_up) for case, made_up in rig.variants(min(size, scenario.max_rows))
+        ]
 
-    def probe(rows: int) -> None:
-        layout, size, found = pools()
-        order = Seeded("batches", rows).permutation(-(-size // rows) * rows) % size
-        for inputs, alone, made_up in found:
-            for batch in order.split(rows)[:_BATCHES_PER_SIZE]:
-                outputs = rig.run(layout.of_inputs(inputs, batch))
-                actual = {path: outputs[path] for path in layout.outputs}
-                complaint = f"rows give other bytes in a batch of {rows} than each does alone"
-                rig.require_same(actual, layout.of_outputs(alone, batch), complaint, made_up)
+    def trial(rows: int) -> None:
+        for pool in pools():
+            pool.require_same_in_batches_of(rows)
 
     def right_at(rows: int) -> None:
         case = scenario.draw(rows)
@@ -57,4 +117,4 @@ def batch_invariant(rig: Rig) -> Probes:
         if scenario.one_right_answer:
             yield f"rows={rows}", partial(right_at, rows)
         elif rows > 1:
-            yield f"rows={rows}", partial(probe, rows)
+            yield f"rows={rows}", partial(trial, rows)

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import torch
 
-from samebits.harness.rig import Probes, Rig
+from samebits.harness.rig import Rig, Trials
 from samebits.harness.scenario import Function
 
 _COMPLAINT = (
@@ -15,18 +15,18 @@ _COMPLAINT = (
 )
 
 
-def compiles_to_the_same_bytes(rig: Rig) -> Probes:
+def compiles_to_the_same_bytes(rig: Rig) -> Trials:
     @cache
     def compiled() -> Function:
         torch.compiler.reset()  # earlier subjects must not use up the limit on recompiling
         return torch.compile(rig.function, fullgraph=True)
 
-    def probe(rows: int) -> None:
+    def trial(rows: int) -> None:
         for label in ("", "other"):
-            for inputs, made_up in rig.variants(rows, label):
-                eager = rig.run(inputs)
-                rig.require_same(rig.run(inputs, compiled()), eager, _COMPLAINT, made_up)
+            for case, made_up in rig.variants(rows, label):
+                eager = rig.run_case(case)
+                rig.require_same(rig.run(case.inputs, compiled()), eager, _COMPLAINT, made_up)
 
     # The first size compiles for one row, the second for any number.
     for rows in rig.scenario.within((1, 5, 64, 257)) if rig.is_first else ():
-        yield f"rows={rows}", partial(probe, rows)
+        yield f"rows={rows}", partial(trial, rows)

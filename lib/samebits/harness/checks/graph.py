@@ -2,53 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from samebits.core.bits.trees import leaves, tensors_in
+from samebits.core.bits.seeded import Seeded
+from samebits.core.bits.trees import tensors_in
+from samebits.harness.batch_layout import BatchLayout, leaves_of
 from samebits.harness.checks.history import overwrite
-from samebits.harness.fences import soil_free_card_memory
+from samebits.harness.checks.padding import require_inert_padding
+from samebits.harness.fences import fill_free_gpu_memory
 from samebits.harness.graphs.capture import StalledCopies, stall
-from samebits.harness.rig import Probes, Rig
-from samebits.harness.rows import Rows, find_rows
-from samebits.harness.scenario import Function, Inputs
-from samebits.harness.values import CannotTest, Fault, Snapshot, snapshot
+from samebits.harness.layout_inference import find_layout
+from samebits.harness.rig import Rig, Trials
+from samebits.harness.scenario import Case, Function, Inputs
+from samebits.harness.values import CannotTest, Fault, Snapshot, cloned, in_the_subject
 
 _LABELS = ("first", "second", "third")
+
+
+def cases_of_one_shape(rig: Rig, rows: int, layout: Callable[[], BatchLayout]) -> list[Case]:
+    """Returns three cases that one graph can take. Ragged ones are one batch with its requests in three orders."""
+    cases = [rig.scenario.draw(rows, label) for label in _LABELS]
+    if len({tuple(tensor.shape for tensor in tensors_in(case.inputs)) for case in cases}) == 1:
+        return cases
+    first = cases[0].inputs
+    orders = [Seeded("graph", label).permutation(layout().rows_in(first)) for label in _LABELS[1:]]
+    # One graph reads one set of strides, and selecting rows makes every tensor contiguous.
+    return [Case(layout().of_inputs(first, order)) for order in [orders[0].sort().values, *orders]]
 
 
 class _Bucket:
     """One captured size, with inputs whose eager answers are known and differ."""
 
-    def __init__(self, rig: Rig, function: Function, rows: int) -> None:
+    def __init__(self, rig: Rig, function: Function, rows: int, layout: Callable[[], BatchLayout]) -> None:
         self._rig, self._function, self.rows = rig, function, rows
-        self.inputs = [rig.put(rig.scenario.draw(rows, label).inputs) for label in _LABELS]
-        if len({tuple(tensor.shape for tensor in tensors_in(inputs)) for inputs in self.inputs}) > 1:
-            raise CannotTest(
-                "a graph has fixed shapes, and inputs(rows, generator) gives different ones for equal rows"
-            )
+        cases = cases_of_one_shape(rig, rows, layout)
+        self.inputs = [rig.put(case.inputs) for case in cases]
         # All eager calls come before the capture: a later one could refresh what the graph leaves stale.
-        self.answers = [rig.run(inputs, function) for inputs in self.inputs]
+        self.answers = [rig.run_case(case, function) for case in cases]
         self.tells_stale = any(rig.difference(answer, self.answers[0]) for answer in self.answers)
 
     def capture(self, pool: Any = None) -> None:
-        self._buffers = self._rig.put(self.inputs[0])
-        # The copy is work downstream of any break, and only it is compared.
-        self._step = self._rig.subject.capture(lambda: snapshot(self._function(*self._buffers)), pool)
-        self._rig.notes["eager breaks"] = max(self._rig.notes["eager breaks"], self._step.breaks)
+        rig, self._buffers = self._rig, self._rig.put(self.inputs[0])
+        with in_the_subject():
+            # The copy is work downstream of any break, and only it is compared.
+            self._step = rig.subject.capture(lambda: cloned(rig.call(self._buffers, self._function, wait=False)), pool)
+        rig.findings.counts["eager breaks"] = max(rig.findings.counts["eager breaks"], self._step.breaks)
 
     def replay(self, inputs: Inputs) -> Snapshot:
         overwrite(self._buffers, inputs)
-        return {path: tensor.clone() for path, tensor in self._step.replay().items()}
+        with in_the_subject():
+            return cloned(self._step.replay())
 
     def require_follows(self, order: Sequence[int], when: str) -> None:
         for number in order:
             actual = self.replay(self.inputs[number])
             self._rig.wait()
-            self.require_answer(actual, number, f"replay of {self.rows} rows {when}")
+            self.require_answer(actual, number, f"the graph replay of {self.rows} rows {when}")
 
     def require_answer(self, actual: Snapshot, number: int, what: str) -> None:
         if not (difference := self._rig.difference(actual, self.answers[number])):
@@ -63,30 +76,30 @@ class _Bucket:
 
 
 def _plain_arguments(inputs: Inputs) -> list[str]:
-    return [repr(leaf) for _, leaf in leaves(inputs) if not isinstance(leaf, torch.Tensor)]
+    return [repr(leaf) for leaf in leaves_of(inputs) if not isinstance(leaf, torch.Tensor)]
 
 
-def replays_like_eager(rig: Rig) -> Probes:
-    scenario = rig.scenario
+def graph_replay_equals_eager(rig: Rig) -> Trials:
+    scenario, layout = rig.scenario, cache(partial(find_layout, rig))
 
     def captured(rows: int) -> _Bucket:
-        bucket = _Bucket(rig, rig.function, rows)
+        bucket = _Bucket(rig, rig.function, rows, layout)
         bucket.capture()
         return bucket
 
     def changed_inputs(rows: int) -> None:
         bucket = captured(rows)
         if rows > 8 and not bucket.tells_stale:
-            raise CannotTest("three different inputs have one answer, so a stale replay would look right")
+            raise CannotTest("three different inputs have one answer, so a stale graph replay would look right")
         bucket.require_follows((1, 2, 0), "with changed inputs")
         rig.run(scenario.draw(min(4 * rows + 1, scenario.max_rows)).inputs)
-        soil_free_card_memory(0xFF, rig.device)
+        fill_free_gpu_memory(0xFF, rig.device)
         bucket.require_follows((1, 0), "after a larger eager call")
 
     def one_pool(sizes: Sequence[int]) -> None:
         function, pool, buckets = rig.build(), torch.cuda.graph_pool_handle(), []
         for rows in sizes:
-            buckets.append(_Bucket(rig, function, rows))
+            buckets.append(_Bucket(rig, function, rows, layout))
             buckets[-1].capture(pool)
         for number in (1, 2, 0):
             for bucket in (*buckets, buckets[0]):
@@ -94,7 +107,10 @@ def replays_like_eager(rig: Rig) -> Probes:
 
     def stalled(rows: int) -> None:
         bucket = captured(rows)
-        calls = {"an eager call": lambda inputs: snapshot(rig.function(*rig.put(inputs))), "replay": bucket.replay}
+        calls = {
+            "an eager call": lambda inputs: cloned(rig.call(rig.put(inputs), wait=False)),
+            "a graph replay": bucket.replay,
+        }
         for what, call in calls.items():
             stall()
             with StalledCopies():
@@ -103,50 +119,21 @@ def replays_like_eager(rig: Rig) -> Probes:
             for number, output in enumerate(outputs):
                 bucket.require_answer(output, number, f"{what} on a stalled stream")
 
-    def padded(rows: int, live: int) -> None:
+    def with_padding(rows: int, live: int) -> None:
         try:
-            layout = find_rows(rig)
+            found = layout()
         except CannotTest:
-            rig.notes["no rows to pad"] += 1
+            rig.findings.counts["no rows to pad"] += 1
             return
-        _require_inert_padding(rig, layout, captured(rows), live)
+        bucket = captured(rows)
+        require_inert_padding(rig, found, bucket.inputs, bucket.replay, live)
 
     for rows in scenario.within((1, 16, 129)):
         yield f"rows={rows}", partial(changed_inputs, rows)
     sizes = scenario.within((1, 8, 64))
     yield "buckets-rising", partial(one_pool, sizes)
     yield "buckets-falling", partial(one_pool, sizes[::-1])
-    rows = min(8, scenario.max_rows)
+    (rows,) = scenario.within([8])
     for live in sorted({1, rows - 1}):
-        yield f"rows={rows}-live={live}", partial(padded, rows, live)
+        yield f"rows={rows}-live={live}", partial(with_padding, rows, live)
     yield "stalled-stream", partial(stalled, rows)
-
-
-def _require_inert_padding(rig: Rig, layout: Rows, bucket: _Bucket, live: int) -> None:
-    index = rig.subject.padding_index
-
-    def replay_with_padding(source: Inputs, poisoned: bool) -> tuple[Inputs, Snapshot]:
-        inputs = rig.put(bucket.inputs[0])
-        for tensor, other, axis in zip(tensors_in(inputs), tensors_in(source), layout.inputs, strict=True):
-            if axis:
-                where = (*[slice(None)] * axis.axis, slice(live * axis.per_row, None))
-                if tensor.is_floating_point() and poisoned:
-                    other = torch.full(other.shape, torch.nan, device=other.device).to(other.dtype)
-                elif index is not None and not tensor.is_floating_point() and tensor.dtype is not torch.bool:
-                    other = torch.full_like(other, index)
-                tensor[where] = other[where]
-        return inputs, bucket.replay(inputs)
-
-    def of_live_rows(outputs: Snapshot) -> Snapshot:
-        kept = layout.of_outputs(outputs, torch.arange(live))
-        return {path: tensor for path, tensor in kept.items() if index is not None or layout.outputs[path]}
-
-    plain, *others = (of_live_rows(replay_with_padding(source, False)[1]) for source in bucket.inputs)
-    inputs, actual = replay_with_padding(bucket.inputs[1], True)
-    if index is None and (not plain or any(rig.difference(other, plain) for other in others)):
-        rig.notes["rows interact, so padding is live"] += 1
-    else:
-        for outputs in (of_live_rows(actual), *others):
-            rig.require_same(outputs, plain, f"what lies in the padding after {live} live row(s) reaches the answer")
-    if rig.accepts(inputs) and (difference := rig.difference(actual, rig.run(inputs), made_up=True)):
-        raise Fault("with NaN in the padding, replay differs from the eager call", difference)

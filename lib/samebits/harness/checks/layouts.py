@@ -9,10 +9,11 @@ from functools import partial
 import torch
 
 from samebits.core.bits.compare import find_difference
-from samebits.core.bits.trees import named_tensors, tensors_in, with_tensors
-from samebits.harness.rig import Probes, Rig
+from samebits.core.bits.trees import tensors_in, with_tensors
+from samebits.harness import made_up
+from samebits.harness.rig import Rig, Trials
 from samebits.harness.scenario import Case
-from samebits.harness.values import Fault, Snapshot, snapshot
+from samebits.harness.values import Fault, Snapshot, SubjectError, cloned
 
 _ROWS = (1, 3, 17, 64)
 _ALIGNMENT = 16  # GPU kernels may assume this much, and a misaligned load would poison the context
@@ -39,7 +40,7 @@ def _layouts(tensor: torch.Tensor, device: torch.device) -> Iterator[tuple[str, 
 
 
 def _fillers(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """What to put in the gaps. Integers may be indices, so theirs are values that the input holds too."""
+    """Returns what to put in the gaps. Integers may be indices, so theirs are values that the input holds too."""
     if tensor.is_floating_point() or tensor.is_complex():
         fills = [torch.full((tensor.element_size(),), fill, dtype=torch.uint8) for fill in (0x00, 0xFF, 0x7B)]
         return [fill.view(tensor.dtype) for fill in fills]
@@ -47,71 +48,60 @@ def _fillers(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [value.to(tensor.dtype).view(1) for value in (values.min(), values.max())]
 
 
-def _run_sliced(rig: Rig, case: Case, number: int, layout: Layout, filler: torch.Tensor) -> Snapshot | Exception:
-    tensor = tensors_in(case.inputs)[number]
+def _run_sliced(rig: Rig, case: Case, number: int, layout: Layout, filler: torch.Tensor) -> Snapshot:
+    """Calls the subject with input tensor `number` as a view, and demands that the gaps stay as they were."""
+    name, tensor = list(rig.scenario.named(case.inputs).items())[number]
     shape = list(tensor.shape)
     strides, offset = layout(shape, max(1, _ALIGNMENT // tensor.element_size()))
     reach = sum(size * stride for size, stride in zip(shape, strides, strict=True))
     whole = filler.repeat(offset + reach + 256)
     whole.as_strided(shape, strides, offset).copy_(tensor)
-    backing, tensors = rig.place(whole), tensors_in(rig.put(case.inputs))
+    backing, placed = rig.place(whole), rig.put(case.inputs)
+    tensors = tensors_in(placed)
     tensors[number] = backing.as_strided(shape, strides, offset)
-    function = rig.function  # a build that fails is no refusal
-    try:
-        output = rig.call(with_tensors(case.inputs, tensors), function)
-    except Exception as refusal:
-        rig.wait()  # nor is a poisoned context
-        return refusal
-    actual = snapshot(output)
-    backing.as_strided(shape, strides, offset).copy_(tensor)  # its own elements are another check's business
+    actual = cloned(rig.call(with_tensors(placed, tensors)))
+    backing.as_strided(shape, strides, offset).copy_(tensor)  # only the gaps are in question here
     if difference := find_difference(backing, whole):
-        raise Fault(
-            f"it wrote into the gaps of {rig.scenario.name_of_input(number)}", replace(difference, name="its storage")
-        )
+        raise Fault(f"it wrote into the gaps of {name}", replace(difference, name="its storage"))
     return actual
 
 
-def _each_layout(rig: Rig, probe: Callable[[Case, int, Layout], None]) -> Probes:
+def _each_layout(rig: Rig, trial: Callable[[Case, int, str, Layout], None]) -> Trials:
     for rows in rig.scenario.within(_ROWS):
         case = rig.scenario.draw(rows)
-        for number, tensor in enumerate(tensors_in(case.inputs)):
-            for name, layout in _layouts(tensor, rig.device) if tensor.numel() else ():
-                yield f"rows={rows}-input{number}-{name}", partial(probe, case, number, layout)
+        for number, (name, tensor) in enumerate(rig.scenario.named(case.inputs).items()):
+            for kind, layout in _layouts(tensor, rig.device) if tensor.numel() else ():
+                yield f"rows={rows}-input{number}-{kind}", partial(trial, case, number, name, layout)
 
 
-def sliced_inputs(rig: Rig) -> Probes:
-    def probe(case: Case, number: int, layout: Layout) -> None:
-        results = [_run_sliced(rig, case, number, layout, fill) for fill in _fillers(tensors_in(case.inputs)[number])]
-        answers = [result for result in results if not isinstance(result, Exception)]
+def sliced_inputs(rig: Rig) -> Trials:
+    def trial(case: Case, number: int, name: str, layout: Layout) -> None:
+        plain = rig.run(case.inputs)  # refusing everything is not refusing views
+        fillers = _fillers(tensors_in(case.inputs)[number])
+        results = [rig.answer_or_refusal(partial(_run_sliced, rig, case, number, layout, fill)) for fill in fillers]
+        answers = [result for result in results if not isinstance(result, SubjectError)]
+        refusals = [result.__cause__ or result for result in results if isinstance(result, SubjectError)]
         if not answers:
-            rig.run(case.inputs)  # refusing everything is not refusing slices
-            rig.notes["refused"] += 1
-            return
-        complaint = (
-            f"its answer depends on the bytes between or around the elements of {rig.scenario.name_of_input(number)}"
-        )
-        if len(answers) < len(results):
-            raise Fault(f"{complaint}: with some it raises {next(r for r in results if isinstance(r, Exception))!r}")
+            return rig.findings.refused(refusals[0])
+        complaint = f"its answer depends on the bytes between or around the elements of {name}"
+        if refusals:
+            raise Fault(f"{complaint}: with some it raises {refusals[0]!r}")
         for answer in answers[1:]:
             rig.require_same(answer, answers[0], complaint)
-        if case.expected is not None and rig.difference(answers[0], named_tensors(case.expected)):
-            rig.require_right(rig.run(case.inputs), case, "the answer is wrong, on contiguous inputs too")
-            rig.require_right(
-                answers[0], case, f"the answer is wrong when {rig.scenario.name_of_input(number)} is a view"
-            )
+        rig.require_contracts_answer(plain, case)
+        if case.answer is None or not rig.difference(answers[0], plain) or case.answer.objections(plain, case, rig):
+            return None  # what is wrong on a contiguous copy too is another check's business
+        if objections := case.answer.objections_on_a_view(answers[0], case, rig):
+            raise Fault(f"the answer is wrong when {name} is a view", *objections)
 
-    return _each_layout(rig, probe)
+    return _each_layout(rig, trial)
 
 
-def layout_invariant(rig: Rig) -> Probes:
-    def probe(case: Case, number: int, layout: Layout) -> None:
-        sharpened = rig.scenario.sharpen(case.inputs)
-        made_up = [Case(sharpened)] if sharpened is not None and rig.accepts(sharpened) else []
-        for variant in (case, *made_up):
+def layout_invariant(rig: Rig) -> Trials:
+    def trial(case: Case, number: int, name: str, layout: Layout) -> None:
+        for variant in (case, *map(Case, rig.accepted(made_up.with_spikes(rig.scenario, case.inputs)))):
             actual = _run_sliced(rig, variant, number, layout, _fillers(tensors_in(variant.inputs)[number])[1])
-            if isinstance(actual, Exception):
-                raise actual
-            complaint = f"it gives other bytes when {rig.scenario.name_of_input(number)} is a view"
-            rig.require_same(actual, rig.run(variant.inputs), complaint, variant is not case)
+            complaint = f"it gives other bytes when {name} is a view"
+            rig.require_same(actual, rig.run_case(variant), complaint, variant is not case)
 
-    return _each_layout(rig, probe)
+    return _each_layout(rig, trial)

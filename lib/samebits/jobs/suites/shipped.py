@@ -1,25 +1,26 @@
-"""The subjects in fixtures/: planted faults that must fail, and sound ones that must pass."""
+"""The subjects that `samebits card` judges: planted faults that must fail, and sound ones that must pass."""
 
 from __future__ import annotations
 
-import runpy
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 from samebits.core import paths
 from samebits.core.verdict import Outcome, Status
+from samebits.harness.adapter import Adapter
 from samebits.harness.checks.catalogue import CHECKS
-from samebits.harness.judge import Job, Judge
+from samebits.harness.judge import Assignment, Judge
 from samebits.harness.subject import Subject
+from samebits.jobs.check.targets import subjects_of
 
 FAULTS = paths.FIXTURES / "faults"
 
 
 @dataclass(frozen=True)
 class Control:
+    """A planted fault, and the check that must catch it."""
+
     topic: str
     name: str
     check: str
@@ -30,10 +31,10 @@ class Control:
 
     @property
     def subject(self) -> Subject:
-        return subjects_of(FAULTS / f"{self.topic}.py")[self.name]
+        return _on("cpu", subjects_of(str(FAULTS / f"{self.topic}.py"))[self.name])
 
-    def job(self, device: str, seed: int = 0) -> Job:
-        return Job(self.name, str(FAULTS / f"{self.topic}.py"), device, seed, case=self.check)
+    def assignment(self, device: str, seed: int = 0) -> Assignment:
+        return Assignment(self.name, str(FAULTS / f"{self.topic}.py"), device, seed, case=self.check)
 
 
 def controls() -> list[Control]:
@@ -42,19 +43,24 @@ def controls() -> list[Control]:
 
 
 def is_caught(outcome: Outcome) -> bool:
-    """By wrong bytes. A fault that merely crashes or raises shows nothing about the check."""
+    """Returns whether the check failed on wrong bytes. A fault that merely crashes or raises shows nothing about it."""
     return outcome.status is Status.FAIL and outcome.facts.get("fault", False)
 
 
 def sound_subjects(device: str, seed: int = 0) -> Iterator[tuple[str, Judge]]:
-    """Each with the name of its file."""
-    for file in sorted((paths.FIXTURES / "subjects").glob("*.py")):
-        if device == "cpu" and file.stem.endswith("_on_gpu"):
-            continue
-        for name, subject in subjects_of(file).items():
-            yield file.stem, Judge(subject, Job(name, str(file), device, seed))
+    """Yields a judge for each subject in fixtures/subjects and for each of torch's adapters, after its topic."""
+    files = {file.stem: str(file) for file in sorted((paths.FIXTURES / "subjects").glob("*.py"))}
+    for topic, source in (files | {"torch": "torch"}).items():
+        if device != "cpu" or not topic.endswith("_on_gpu"):
+            yield from ((topic, judge) for judge in judges_of(source, device, seed))
 
 
-@cache
-def subjects_of(file: Path) -> dict[str, Subject]:
-    return {name: value for name, value in runpy.run_path(str(file)).items() if isinstance(value, Subject)}
+def judges_of(source: str, device: str, seed: int = 0) -> Iterator[Judge]:
+    """Yields a judge for each subject of a file or a library, less the adapters that are not for this device."""
+    for name, found in subjects_of(source).items():
+        if not isinstance(found, Adapter) or device in found.devices:
+            yield Judge(_on(device, found), Assignment(name, source, device, seed))
+
+
+def _on(device: str, found: Subject | Adapter) -> Subject:
+    return found.subject_on(device) if isinstance(found, Adapter) else found

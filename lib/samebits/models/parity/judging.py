@@ -5,24 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from samebits.core.bits.compare import find_difference
 from samebits.core.bits.difference import Difference, picture_facts
+from samebits.core.bits.error_figures import NOT_FINITE, ErrorFigures, rms
 from samebits.core.verdict import Outcome, Status
 from samebits.models.parity.reference import Reference
 from samebits.models.parity.taps import LOGITS, layer_of
 from samebits.models.parity.trace import Trace
 
-# How many yardsticks of error a whole site may have; a single token or channel may have twice that.
+# How many of the reference's rounding errors a whole site may be off; one token or channel, twice as many.
 # In 16 bits, a site is a few roundings of a wider sum. In float32, the order of summation itself shows.
 _LIMITS = {2: 3.0, 4: 16.0}
 
 
 @dataclass(frozen=True)
 class _Finding:
-    figure: float  # in yardsticks, or in differing elements
+    figure: float  # in rounding errors, or in differing elements
     problem: str = ""
     difference: Difference | None = None
 
@@ -41,30 +43,28 @@ def judge_bytes(group: str, actual: Trace, expected: Trace) -> list[Outcome]:
 
 
 def judge_rounding(group: str, actual: Trace, reference: Reference) -> list[Outcome]:
-    """`actual` was fed the reference's values, so each site shows its own error alone."""
+    """Returns each layer's outcome. `actual` was fed the reference's values, so a site shows only its own error."""
 
     def judge(site: str, values: torch.Tensor) -> _Finding:
         rounded, precise = reference.rounded[site], reference.precise[site].values
         if values.shape != precise.shape:
-            return _Finding(1e9, f"it is {values.shape[1]} wide, and the reference's {precise.shape[1]}")
+            return _Finding(NOT_FINITE, f"it is {values.shape[1]} wide, and the reference's {precise.shape[1]}")
         if not values.isfinite().all():
-            return _Finding(1e9, "it is not finite" + ", and neither is the reference" * (not precise.isfinite().all()))
-        whole, by_token, by_channel = _yardsticks(values, rounded.values, precise)
-        limit, figure = (
-            _LIMITS[rounded.values.itemsize],
-            max(whole, float(by_token.max()) / 2, float(by_channel.max()) / 2),
-        )
-        if figure <= limit:
+            return _Finding(
+                NOT_FINITE, "it is not finite" + ", and neither is the reference" * (not precise.isfinite().all())
+            )
+        figures, limit = _error_figures(values, rounded.values, precise), _LIMITS[rounded.values.itemsize]
+        if (figure := max(figures.whole, figures.row / 2, figures.column / 2)) <= limit:
             return _Finding(figure)
-        request, position = rounded.places[by_token.argmax()].tolist()
+        request, position = rounded.places[figures.worst_row].tolist()
         return _Finding(
             figure,
-            f"its error is {whole:.3g} times the reference's own rounding error, where {limit:g} is allowed\n"
-            f"at request {request}, position {position} it is {float(by_token.max()):.3g} times, and in channel "
-            f"{int(by_channel.argmax())} {float(by_channel.max()):.3g} times, where {2 * limit:g} is allowed",
+            f"its error is {figures.whole:.3g} times the reference's own rounding error, where {limit:g} is allowed\n"
+            f"at request {request}, position {position} it is {figures.row:.3g} times, and in channel "
+            f"{figures.worst_column} {figures.column:.3g} times, where {2 * limit:g} is allowed",
         )
 
-    outcomes = _by_layer(group, actual, reference.rounded, judge, "yardsticks")
+    outcomes = _by_layer(group, actual, reference.rounded, judge, "rounding errors")
     if LOGITS in actual and outcomes[-1].status is Status.PASS:
         precise = reference.precise[LOGITS]
         chosen = actual[LOGITS].values[actual[LOGITS].find(precise.places)].argmax(dim=1)
@@ -73,23 +73,15 @@ def judge_rounding(group: str, actual: Trace, reference: Reference) -> list[Outc
     return outcomes
 
 
-def _yardsticks(
-    values: torch.Tensor, rounded: torch.Tensor, precise: torch.Tensor
-) -> tuple[float, torch.Tensor, torch.Tensor]:
-    """The error over the reference's: of the whole, of each token and of each channel."""
-
-    def rms(tensor: torch.Tensor, dim: int | None = None) -> torch.Tensor:
-        return tensor.square().mean(dim).sqrt()
-
+def _error_figures(values: torch.Tensor, rounded: torch.Tensor, precise: torch.Tensor) -> ErrorFigures:
+    """Returns the error of `values` over that of `rounded`. A row is a token, and a column is a channel."""
     limits = torch.finfo(rounded.dtype)
     size = rms(precise, 1)[:, None].clamp(min=max(limits.tiny, 1e-18))
     ours, theirs = ((side.to(precise.dtype) - precise) / size for side in (values, rounded))
-    # The reference may be lucky, so the yardstick is never less than what one rounding can do.
-    whole = rms(ours) / rms(theirs).clamp(min=limits.eps / 8)
-    by_token = rms(ours, 1) / rms(theirs, 1).maximum(rms(theirs)).clamp(min=limits.eps / 4)
+    # The reference may be lucky, so the unit is never less than what one rounding can do.
     one_rounding = (limits.eps / 4 * rms(precise / size, 0)).clamp(min=limits.eps / 8)
-    by_channel = rms(ours, 0) / rms(theirs, 0).maximum(rms(theirs)).maximum(one_rounding)
-    return float(whole.nan_to_num(1e9)), by_token.nan_to_num(1e9), by_channel.nan_to_num(1e9)
+    least: dict[int | None, Any] = {None: limits.eps / 8, 1: limits.eps / 4, 0: one_rounding}
+    return ErrorFigures.of(ours, lambda dim: rms(theirs, dim).maximum(rms(theirs)).clamp(min=least[dim]))
 
 
 def _by_layer(

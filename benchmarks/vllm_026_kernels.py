@@ -1,13 +1,11 @@
-"""Marlin and Machete, called as vLLM 0.26.0 calls them. They need a GPU, and Machete a Hopper card.
+"""Marlin and Machete from vLLM 0.26.0, as peers for timing. Older drivers can load that release's kernels.
 
-VLLM_KERNELS=.../vllm/_C_stable_libtorch.abi3.so samebits check examples/vllm_kernels.py
+$VLLM_KERNELS names its library, vllm/_C_stable_libtorch.abi3.so.
 """
 
 import os
 
 import torch
-
-from samebits import contracts
 
 torch.ops.load_library(os.environ["VLLM_KERNELS"])
 
@@ -40,8 +38,3 @@ def prepare_machete(codes, scales, group_size):
     weight = torch.ops._C.machete_prepack_B(words_along_k(codes).t(), scales.dtype, UINT4B8, scales.dtype)
     by_group = scales.t().contiguous()
     return lambda x: torch.ops._C.machete_mm(x, weight, UINT4B8, None, by_group, None, group_size, None, None, None)
-
-
-both = {"dtypes": (torch.bfloat16, torch.float16), "claims": {"batch-invariant", "graph"}}
-marlin = contracts.int4_linear(prepare_marlin, multiple_of=(64, 128), **both)
-machete = contracts.int4_linear(prepare_machete, group_sizes=(128,), multiple_of=(128, 128), **both)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
@@ -20,7 +19,7 @@ _CANNOT_LOAD = ("unsupported toolchain", "UnsupportedPtxVersion", "no kernel ima
 
 
 def _words(codes: torch.Tensor) -> torch.Tensor:
-    """int32 [K / 8, N], low nibble first."""
+    """Returns int32 [K / 8, N], low nibble first."""
     return join_nibbles((codes + 8).to(torch.uint8)).contiguous().view(torch.int32).t()
 
 
@@ -51,15 +50,17 @@ def machete(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> Layer
 
 @cache
 def why_unloadable(kernel: str) -> str | None:
-    """Tried in a child, since a kernel that fails to load spoils the next CUDA call of its process.
+    """Returns why this GPU or driver cannot load the kernel. Any other failure gives None, and is left to the checks.
 
-    Any other failure gives None: the checks must meet it themselves.
+    It is tried in a child, since a kernel that fails to load spoils the next CUDA call of its process.
     """
     if kernel == "machete" and torch.cuda.get_device_capability()[0] != 9:
-        return "it is built for Hopper cards only"
-    with Worker(lambda _: ["-m", __name__, kernel], _SECONDS_TO_LOAD) as child:
+        return "it is built for Hopper GPUs only"
+    with Worker(
+        lambda _: ["-c", f"from {__name__} import try_loading; try_loading({kernel!r})"], _SECONDS_TO_LOAD
+    ) as child:
         lines = child.output().splitlines() if child.wait() else []
-    causes = [line.strip() for line in lines if any(words in line for words in _CANNOT_LOAD)]
+    causes = [words for words in _CANNOT_LOAD if any(words in line for line in lines)]
     return f"this driver cannot load it: {causes[0]}" if causes else None
 
 
@@ -88,6 +89,6 @@ def verify_drafts(drafts: torch.Tensor, q: torch.Tensor, p: torch.Tensor, genera
     return emitted.masked_fill(steps >= counts[:, None], -1)
 
 
-if __name__ == "__main__":
+def try_loading(kernel: str) -> None:
     ones = torch.ones(128, 128, dtype=torch.bfloat16, device="cuda")
-    {"marlin": marlin, "machete": machete}[sys.argv[1]](ones.to(torch.int8), ones[:, :1], 128)(ones).sum().item()
+    {"marlin": marlin, "machete": machete}[kernel](ones.to(torch.int8), ones[:, :1], 128)(ones).sum().item()

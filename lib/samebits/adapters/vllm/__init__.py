@@ -1,0 +1,86 @@
+"""vLLM's n-gram layer, breakable capture, INT4 kernels and rejection sampler."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from samebits import contracts
+from samebits.adapters.vllm import kernels
+from samebits.adapters.vllm.ngram import our_layer, vllms_layer, whole_layer
+from samebits.core.machine.vllm_setup import WORKING_RELEASE
+from samebits.engine import VllmCapture, ngram_layer
+from samebits.harness.adapter import Adapter, UpstreamFailure
+from samebits.harness.known_failures import KnownFailure
+
+_VLLM = f"vllm=={WORKING_RELEASE}.*"
+_GPU = ["cuda"]
+_adapter = partial(Adapter, requires=[_VLLM])
+
+_IGNORES_STRIDES = UpstreamFailure(
+    "sliced-inputs",
+    "vllm==0.36.*",
+    "the hash's Triton kernel takes no strides, so it misreads a sliced input",
+    devices=_GPU,
+)
+_NOT_TRACEABLE = KnownFailure(
+    "the hash's launcher calls a cached function that Dynamo cannot trace",
+    raises="Unsupported: can't handle functions not implemented in python",
+)
+_SCALE_UNROUNDED = "Inductor drops the rounding of the scale to bfloat16, so the compiled layer scales in float32"
+_SPLITS_K = UpstreamFailure(
+    "batch-invariant",
+    "vllm>=0.26,<0.37",
+    "the kernel splits K differently as the batch grows, which changes the order of summation",
+)
+
+ngram_hash = _adapter(
+    contracts.ngram_ids,
+    lambda config, device: ngram_layer.build_layer(config, "disk", device).compute_ngram_ids,
+    supports_on={"cpu": {"max_rows": 1025}},  # its CPU path takes requests times tokens
+    claims={"graph"},
+    known_failures=[_IGNORES_STRIDES],
+)
+device_table = _adapter(contracts.fp8_lookup, partial(ngram_layer.open_table, "device"))
+disk_table = _adapter(contracts.fp8_lookup, partial(ngram_layer.open_table, "disk"))
+pinned_table = _adapter(contracts.fp8_lookup, partial(ngram_layer.open_table, "pinned"), devices=_GPU)
+
+device_layer = _adapter(
+    whole_layer,
+    partial(vllms_layer, "device"),
+    claims={"compile", "graph"},
+    known_failures=[
+        _IGNORES_STRIDES,
+        UpstreamFailure("compile", "vllm==0.36.*", _NOT_TRACEABLE, devices=_GPU),
+        UpstreamFailure("compile", "vllm==0.36.*", _SCALE_UNROUNDED, devices=["cpu"]),
+    ],
+)
+disk_layer = _adapter(whole_layer, partial(vllms_layer, "disk"), claims={"graph"}, known_failures=[_IGNORES_STRIDES])
+pinned_layer = _adapter(
+    whole_layer,
+    partial(vllms_layer, "pinned"),
+    devices=_GPU,
+    supports={"capture": VllmCapture},
+    claims={"graph"},
+    known_failures=[_IGNORES_STRIDES],
+)
+breakable_capture = _adapter(whole_layer, our_layer, devices=_GPU, supports={"capture": VllmCapture}, claims={"graph"})
+
+# Triton's interpreter runs 20 of its rounds a second, and the contract needs millions.
+sampler = _adapter(contracts.rejection_sampler, kernels.verify_drafts, devices=_GPU)
+
+_int4 = partial(
+    _adapter, contracts.int4_linear, devices=_GPU, claims={"batch-invariant", "graph"}, known_failures=[_SPLITS_K]
+)
+_16_BITS = (torch.bfloat16, torch.float16)
+marlin = _int4(
+    kernels.marlin,
+    obstacle=lambda device: kernels.why_unloadable("marlin"),
+    supports={"dtypes": _16_BITS, "multiple_of": (64, 128)},
+)
+machete = _int4(
+    kernels.machete,
+    obstacle=lambda device: kernels.why_unloadable("machete"),
+    supports={"dtypes": _16_BITS, "group_sizes": (128,), "multiple_of": (128, 128)},
+)

@@ -1,0 +1,8 @@
+"""The kinds of right answer. Each owns its comparison, so every check and the benchmarks judge outputs alike."""
+
+from samebits.harness.answers.base import Answer, Satisfies, Unchecked
+from samebits.harness.answers.distribution import Distribution
+from samebits.harness.answers.exact import CorrectlyRounded, Exact, OneOf
+from samebits.harness.answers.formula import Formula
+
+__all__ = ["Answer", "CorrectlyRounded", "Distribution", "Exact", "Formula", "OneOf", "Satisfies", "Unchecked"]

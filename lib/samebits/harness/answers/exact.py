@@ -1,0 +1,170 @@
+"""The answers that demand particular bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from samebits.core.bits.difference import Difference
+from samebits.core.bits.elements import as_words
+from samebits.core.bits.trees import named_tensors, tensors_by_path
+from samebits.harness.answers.base import Answer, Objections, without_echoes
+from samebits.harness.scenario import Case, Function, Inputs
+from samebits.harness.values import CannotTest, Snapshot, distance, first_difference
+
+if TYPE_CHECKING:
+    from samebits.harness.rig import Rig
+
+_BEYOND_ROUNDING = 1 / 8  # as a `distance`
+_ENOUGH_TO_TELL = 64  # elements; fewer may all be sums that cancel
+
+
+@dataclass(frozen=True)
+class Exact(Answer):
+    """These very bytes. `returned` is what the function returns, and `written` each written argument's end value.
+
+    `explain(difference, actual)` may add a line to a failure, in the contract's own terms. It gets the first tensor
+    that differs, on its device, and `difference.samples[0].index` is the first wrong element.
+    """
+
+    returned: Any = None
+    _: KW_ONLY
+    written: Mapping[str, Any] = field(default_factory=dict)
+    explain: Callable[[Difference, torch.Tensor], str | None] | None = None
+
+    def expected_for(self, actual: Snapshot) -> Snapshot:
+        """Returns the right outputs. Where several are right, they are those nearest to `actual`."""
+        expected = {} if self.returned is None else named_tensors(self.returned)
+        for name, value in self.written.items():
+            expected |= tensors_by_path(name, value)
+        return expected
+
+    def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
+        expected = self.expected_for(actual)
+        # With `mutates`, a kernel may also overwrite arguments about which the contract says nothing.
+        unspecified = rig.scenario.named(case.inputs, only_written=True).keys() - expected.keys()
+        actual = without_echoes(actual, expected, case, rig)
+        actual = {path: tensor for path, tensor in actual.items() if path not in unspecified}
+        if not (difference := first_difference(actual, expected, *self.erasers)):
+            return []
+        if self.explain is None or not isinstance(difference, Difference):
+            return [difference]
+        return [difference, self.explain(difference, actual[difference.name])]
+
+
+@dataclass(frozen=True)
+class CorrectlyRounded(Exact):
+    """The float64 tensors among the values, each rounded once to `dtype`. Any other tensor is exact.
+
+    Where a value lies within `hair` of a tie, relative to its size, either neighbour is right.
+    """
+
+    dtype: torch.dtype = torch.bfloat16
+    hair: float = 0.0
+
+    def expected_for(self, actual: Snapshot) -> Snapshot:
+        def nearest(path: str, precise: torch.Tensor) -> torch.Tensor:
+            if precise.dtype is not torch.float64:
+                return precise
+            expected, given = rounded_once(precise, self.dtype), actual.get(path)
+            if given is None or (given.dtype, given.shape) != (self.dtype, precise.shape) or not self.hair:
+                return expected
+            low, high = (
+                rounded_once(precise + sign * self.hair * precise.abs(), self.dtype).double() for sign in (-1, 1)
+            )
+            given = given.cpu()
+            is_a_neighbour = (low <= given.double()) & (given.double() <= high) & (low != high)
+            return torch.where(is_a_neighbour, as_words(given), as_words(expected)).view(self.dtype)
+
+        return {path: nearest(path, precise) for path, precise in super().expected_for(actual).items()}
+
+
+def rounded_once(precise: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns float64 values rounded to `dtype`. torch's own cast to a narrow type rounds to float32 first."""
+    if dtype.itemsize >= 4:
+        return precise.to(dtype)
+    # Rounding to odd keeps in the last bit whether anything was lost, so the second rounding sees no false tie.
+    single = precise.float()
+    error = torch.where(single.isfinite(), precise.abs() - single.double().abs(), 0)
+    words = single.view(torch.int32) - (error < 0).int() | (error != 0).int()
+    return words.view(torch.float32).to(dtype)
+
+
+@dataclass(frozen=True)
+class OneOf(Answer):
+    """Any of several conventions is right if the kernel keeps to it. The receipt names it under `question`."""
+
+    question: str
+    conventions: Mapping[str, Answer]
+
+    @property
+    def erasers(self) -> list[Callable[[torch.Tensor], torch.Tensor]]:
+        return super().erasers + next(iter(self.conventions.values())).erasers
+
+    def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
+        so_far = rig.findings.conventions.get(self.question, list(self.conventions))
+        found = {name: self.conventions[name].objections(actual, case, rig) for name in so_far}
+        if fitting := [name for name, objections in found.items() if not objections]:
+            rig.findings.conventions[self.question] = fitting
+            return []
+        for name in self.conventions.keys() - found.keys():
+            if not self.conventions[name].objections(actual, case, rig):
+                kept = " or ".join(so_far)
+                return [f"its {self.question} is {name} here, and was {kept} in earlier cases", *found[so_far[0]]]
+        nearest = min(
+            found,
+            key=lambda name: sum(getattr(line, "count", 0) for line in found[name] if isinstance(line, Difference)),
+        )
+        return [f"no {self.question} fits ({', '.join(so_far)}); the nearest is {nearest}", *found[nearest]]
+
+
+@dataclass(frozen=True)
+class Reference(Answer):
+    """The bytes that a user's function gives for the same inputs."""
+
+    function: Function
+
+    complaint = "it differs from its reference"
+
+    def outputs_for(self, inputs: Inputs, rig: Rig) -> Snapshot:
+        return rig.ask("reference", self.function, inputs)
+
+    def _sides(self, actual: Snapshot, case: Case, rig: Rig) -> tuple[Snapshot, Snapshot]:
+        expected = self.outputs_for(case.inputs, rig)
+        require_written_alike("reference", actual, expected, case, rig)
+        return without_echoes(actual, expected, case, rig), without_echoes(expected, actual, case, rig)
+
+    def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
+        return list(filter(None, [first_difference(*self._sides(actual, case, rig))]))
+
+    def objections_on_a_view(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
+        """Only gross errors count, since even torch's own `silu` rounds differently on a view."""
+        actual, expected = self._sides(actual, case, rig)
+        large = [path for path, tensor in expected.items() if tensor.numel() >= _ENOUGH_TO_TELL and path in actual]
+        actual, expected = ({path: side[path] for path in large} for side in (actual, expected))
+        return [first_difference(actual, expected)] if distance(actual, expected) > _BEYOND_ROUNDING else []
+
+
+def require_written_alike(role: str, actual: Snapshot, expected: Snapshot, case: Case, rig: Rig) -> None:
+    """Refuses an oracle that returns what the subject writes in place, since comparing would accuse the subject."""
+    given = rig.scenario.named(case.inputs, only_written=True)
+
+    def writes(side: Snapshot) -> bool:
+        return any(
+            not side[name].cpu().double().nan_to_num().equal(given[name].double().nan_to_num()) for name in given
+        )
+
+    shapes = {tensor.shape for path, tensor in expected.items() if path not in given}
+    returns_it = any(tensor.shape in shapes for tensor in given.values())
+    if (
+        returns_it
+        and writes(actual)
+        and not writes(expected)
+        and without_echoes(actual, {}, case, rig).keys() == given.keys()
+    ):
+        raise CannotTest(
+            f"the {role} returns its result, and must write it into {', '.join(given)} as the subject does"
+        )

@@ -1,0 +1,86 @@
+"""The answer that is near a formula's, in a unit of error that is measured on the same inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from samebits.core.bits.trees import map_tensors, tensors_in
+from samebits.harness.answers.base import Answer, Objections, without_echoes
+from samebits.harness.answers.exact import require_written_alike
+from samebits.harness.answers.formula_error import OutputError
+from samebits.harness.answers.rounding_noise import RoundingNoise, widened, working_dtype
+from samebits.harness.scenario import Case, Function, Inputs
+from samebits.harness.values import CannotTest, Snapshot
+
+if TYPE_CHECKING:
+    from samebits.harness.rig import Rig
+
+# The strengths of the noisy runs, in rounds. Only a case that is still in doubt gets the next round. The last one
+# measures the unit more exactly, and its stronger noise finds the near-ties that a kernel may decide either way.
+_ROUNDS = ((1.0,) * 4, (1.0,) * 12 + (2.0, 4.0, 8.0) * 6)
+_CLEARLY_WITHIN = 0.5  # of the limits, when the unit is only the output's own rounding
+UNINFORMATIVE = "cases in which zeros would pass"
+
+
+@dataclass(frozen=True)
+class Formula(Answer):
+    """Near what `function` gives for the inputs in float64, about as near as a plain evaluation in the kernel's type.
+
+    The function returns, and writes in place, what the kernel does.
+    """
+
+    function: Function
+    made_up: bool = field(default=False, kw_only=True)  # samebits scaled the inputs
+
+    complaint = "it is too far from its formula"
+
+    def outputs_for(self, inputs: Inputs, rig: Rig) -> Snapshot:
+        return rig.ask("formula", self.function, map_tensors(widened, inputs))
+
+    def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
+        precise = self.outputs_for(case.inputs, rig)
+        require_written_alike("formula", actual, precise, case, rig)
+        given = rig.scenario.named(case.inputs, only_written=True)
+        pairs = _paired(without_echoes(actual, precise, case, rig), without_echoes(precise, actual, case, rig))
+        dtype, errors = working_dtype([*tensors_in(case.inputs), *actual.values()]), {}
+        for ours, theirs in pairs.items():
+            if actual[ours].shape != precise[theirs].shape:
+                return [f"{ours} is {list(actual[ours].shape)}, and the formula gives {list(precise[theirs].shape)}"]
+            if actual[ours].numel():
+                errors[theirs] = OutputError(ours, actual[ours], precise[theirs], dtype, given.get(ours))
+        wide, dtypes = map_tensors(widened, case.inputs), [tensor.dtype for tensor in tensors_in(case.inputs)]
+        limit, overflowed, seed = _CLEARLY_WITHIN, False, 0
+        for strengths in _ROUNDS:
+            worst = max((error.assessment().share for error in errors.values()), default=0)
+            if worst <= limit:
+                break
+            for strength in strengths:
+                noise = RoundingNoise(dtype, strength, seed := seed + 1)
+                noisy = rig.ask("formula", noise.around(self.function, dtypes), wide)
+                for path, error in errors.items():
+                    error.add_noisy_run(noisy[path], strength)
+                overflowed |= noise.overflowed
+            limit = 1
+        return self._conclude(list(errors.values()), rig, overflowed and self.made_up)
+
+    def _conclude(self, errors: list[OutputError], rig: Rig, may_overflow: bool) -> Objections:
+        for error in errors:
+            found = error.assessment()
+            if found.share > 1:
+                # A kernel that keeps an intermediate in float16 need not survive an overflow of samebits' making.
+                return [] if may_overflow and not error.is_finite else error.objections()
+            if found.share >= rig.findings.margin.get("share_of_limit", 0):
+                rig.findings.margin = found.as_facts() | {"output": error.name, "case": rig.findings.case}
+        if not self.made_up and any(error.zeros_would_pass() for error in errors):
+            rig.findings.counts[UNINFORMATIVE] += 1
+        return []
+
+
+def _paired(actual: Snapshot, precise: Snapshot) -> dict[str, str]:
+    """Returns the formula's path for each of the subject's. One may return a tuple, and the other a dict."""
+    if len(actual) != len(precise):
+        raise CannotTest(
+            f"the subject gives {', '.join(actual)}, and its formula {', '.join(precise)}: make them alike"
+        )
+    return dict(zip(actual, actual if actual.keys() == precise.keys() else precise, strict=True))
