@@ -16,7 +16,7 @@ from samebits.adapters import gemlite
 from samebits.adapters.torch import prepare_dense, prepare_int4
 from samebits.core import paths
 from samebits.core.bits.seeded import Seeded
-from samebits.core.timing import InAGraph, copies_to_outgrow_the_cache
+from samebits.core.timing import GraphTimer, copies_to_outgrow_the_cache
 from samebits.harness.benchmark import copy_bandwidth
 
 SHAPES = [(2048, 2048), (6144, 2048), (11264, 2048), (2048, 5632), (28672, 4096), (4096, 14336)]
@@ -48,7 +48,7 @@ def race(prepares: dict, outputs: int, columns: int, group_size: int):
     }
     for rows in (1, 16):
         x = torch.zeros(rows, columns).scatter(1, bits.integers(0, columns - 1, (rows, 8)), 1).cuda().bfloat16()
-        graphs = {name: InAGraph([partial(layer, x) for layer in copies]) for name, copies in layers.items()}
+        graphs = {name: GraphTimer([partial(layer, x) for layer in copies]) for name, copies in layers.items()}
         rounds = [{name: graph() for name, graph in graphs.items()} for _ in range(9)]
         for name, graph in graphs.items():
             assert not find_difference(graph.last_output + 0, (x.float() @ dense.T).bfloat16() + 0), name

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from samebits import PackedLinear, PackedWeight, assert_same_bits, concat_rows, pack
 from samebits.core.bits.seeded import Seeded
-from samebits.core.timing import InAGraph, copies_to_outgrow_the_cache
+from samebits.core.timing import GraphTimer, copies_to_outgrow_the_cache
 from samebits.inference.packed import reference
 
 # Ouro-1.4B's four projection groups, then gate_up and down of an 8B Llama.
@@ -28,11 +28,11 @@ def test_dispatch(shape, rows, race):
     weight = concat_rows([weight] * (shape[0] // 512))
     copies = [concat_rows([weight]) for _ in range(copies_to_outgrow_the_cache(weight.nbytes))]
 
-    ours = InAGraph([partial(PackedLinear(copy), x) for copy in copies])
-    peers = {"dense linear": InAGraph([partial(F.linear, x, plain_dequantize(copy)) for copy in copies])}
+    ours = GraphTimer([partial(PackedLinear(copy), x) for copy in copies])
+    peers = {"dense linear": GraphTimer([partial(F.linear, x, plain_dequantize(copy)) for copy in copies])}
     if rows <= 16:
         plain = [lambda copy=copy: F.linear(x, plain_dequantize(copy)) for copy in copies]
-        peers["plain torch dequantize + linear"] = InAGraph(plain)
+        peers["plain torch dequantize + linear"] = GraphTimer(plain)
     race(f"dispatch at {'1 and 16' if rows <= 16 else '2,048'} rows", ours, peers)
     assert_same_bits(ours.last_output, peers["dense linear"].last_output)
 
@@ -49,8 +49,8 @@ def test_fused_mode(shape, rows, race, record):
     weight = concat_rows([PackedWeight(codes, scales, (512, shape[1]), 32).to("cuda")] * (shape[0] // 512))
     copies, dense = range(copies_to_outgrow_the_cache(weight.nbytes)), plain_dequantize(weight)
 
-    ours = InAGraph([partial(PackedLinear(weight, mode="fused"), x) for _ in copies])
-    peer = InAGraph([partial(F.linear, x, dense.clone()) for _ in copies])
+    ours = GraphTimer([partial(PackedLinear(weight, mode="fused"), x) for _ in copies])
+    peer = GraphTimer([partial(F.linear, x, dense.clone()) for _ in copies])
     race(f"fused mode at {'1 and 16' if rows <= 16 else '2,048'} rows", ours, {"dense linear": peer})
     assert_same_bits(ours.last_output, F.linear(x.float(), dense.float()).bfloat16())
     record(mode="fused")

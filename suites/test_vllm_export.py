@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from samebits import dense_twin, load_bundle, write_bundle
-from samebits.adapters.vllm import why_unloadable
+from samebits.adapters.vllm.kernels import why_unloadable
 from samebits.core.bits.seeded import Seeded
 from samebits.engine.client import call
 from samebits.engine.comparisons import Comparisons

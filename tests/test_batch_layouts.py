@@ -96,8 +96,8 @@ def test_an_invariant_kernel_passes_and_one_that_is_a_bit_off_fails(name):
 
 def test_a_reference_tells_the_layout_even_of_a_kernel_that_ignores_its_table():
     result = judged(
-        lambda x, cache, slots: x + cache[: len(x)], slot_for_each_row, reference=lambda x, cache, slots: x + cache[slots],
-        claims={"batch-invariant"}, case="batch-invariant",
+        lambda x, cache, slots: x + cache[: len(x)], slot_for_each_row,
+        reference=lambda x, cache, slots: x + cache[slots], claims={"batch-invariant"}, case="batch-invariant",
     )  # fmt: skip
     assert result.verdict == "fail"
 

@@ -156,7 +156,7 @@ def test_help_does_not_import_torch():
 
 @pytest.mark.gpu
 def test_a_poisoned_context_fails_that_subject_alone(tmp_path):
-    source = "poisons = of(lambda x: x[torch.tensor([1 << 20], device='cuda')])\nsound = of(torch.relu, reference=torch.relu)"
+    source = "poisons = of(lambda x: x[torch.tensor([1 << 20], device='cuda')])\nsound = of(abs, reference=abs)"
     run = check(tmp_path, source, "--device", "cuda")
     assert {name: subject["verdict"] for name, subject in run.receipt["subjects"].items()} == {
         "poisons": "fail",

@@ -23,11 +23,11 @@ def dense(codes, scales, group_size):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_the_exact_inputs_are_exact_in_rational_arithmetic(dtype):
-    subject = contracts.int4_linear(dense, group_sizes=(32,), dtypes=(dtype,))
-    scenarios = [scenario for scenario in scenarios_of(subject, Purpose.ANSWERS, 3, CPU) if "N17-K95" in scenario.name]
+    subject = contracts.int4_linear(print, group_sizes=(32,), dtypes=(dtype,))
+    scenarios = [scenario for scenario in scenarios_of(subject, Purpose.ANSWERS, 3, CPU) if "-K95-" in scenario.name]
     assert len(scenarios) == 3
     for scenario in scenarios:
-        weight, case = scenario.build(CPU, torch.clone), scenario.draw(7)
+        weight, case = dense(*scenario.weights, 32), scenario.draw(7)
         exact = [
             [sum(Fraction(a) * Fraction(b) for a, b in zip(x, w, strict=True)) for w in weight.tolist()]
             for x in case.inputs[0].tolist()
@@ -38,10 +38,10 @@ def test_the_exact_inputs_are_exact_in_rational_arithmetic(dtype):
 
 
 def test_sizes_keep_to_what_the_kernel_supports_and_cover_every_code():
-    subject = contracts.int4_linear(lambda *weight: weight, (64,), (torch.float16,), (16, 128), max_rows=20)
+    subject = contracts.int4_linear(lambda *weight: lambda: weight, (64,), (torch.float16,), (16, 128), max_rows=20)
     for purpose in Purpose:
         for scenario in scenarios_of(subject, purpose, 0, CPU):
-            codes, scales, group_size = scenario.build(CPU, lambda tensor: tensor)
+            codes, scales, group_size = scenario.build(CPU, lambda tensor: tensor)()
             assert (codes.shape[0] % 16, codes.shape[1] % 128, group_size, scales.dtype) == (0, 0, 64, torch.float16)
             assert scenario.max_rows <= 20
             assert scales.min() < 0 < scales.max()

@@ -17,6 +17,7 @@ _NAMES_BY_MODULE = {
     "inference.bundles.component": ["write_component"],
     "inference.bundles.loading": ["Bundle", "load_bundle"],
     "inference.bundles.packing": ["write_bundle"],
+    "inference.export.writing": ["write_checkpoint"],
     "inference.checkpoints.formats": ["read_checkpoint"],
     "inference.table.fp8": ["Fp8Table"],
     "inference.table.config": ["NGramConfig"],
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from samebits.inference.draft.distribution import merge_candidates as merge_candidates
     from samebits.inference.draft.distribution import shard_candidates as shard_candidates
     from samebits.inference.draft.draw import draft_draw as draft_draw
+    from samebits.inference.export.writing import write_checkpoint as write_checkpoint
     from samebits.inference.packed.dispatch import dense_twin as dense_twin
     from samebits.inference.packed.dispatch import install as install
     from samebits.inference.packed.groups import GroupWeights as GroupWeights

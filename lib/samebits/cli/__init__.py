@@ -37,7 +37,7 @@ for _command, _summary in (
     (card.card, "Check this machine with the shipped suites."),
     (check.check, "Judge your own kernels and layers."),
     (diff.diff, "Compare safetensors files, bit by bit."),
-    (pack.pack, "Pack a model into a verified INT4 bundle."),
+    (pack.pack, "Pack a model in INT4: a bundle, or a checkpoint to ship."),
     (verify.verify, "Check a bundle or an INT4 checkpoint."),
     (capture.capture, "Sample continuations from a target model."),
     (replay.replay, "Score a drafter on a capture."),

@@ -108,7 +108,7 @@ def _draw(sums_in_fp32: bool, problem: Problem, rows: int, bits: Seeded) -> Case
     if distinct < rows:
         repeated = torch.cat([torch.arange(distinct), bits.integers(0, distinct - 1, (rows - distinct,))])
         x, y = x[repeated], y[repeated]
-    explain = partial(_rounded_sums, y) if gemm.kind is Kind.SUMS and sums_in_fp32 else None
+    explain = partial(_rounded_sums, y) if gemm.kind is not Kind.ONE_HOT and sums_in_fp32 else None
     return Case((x,), Exact(y, explain=explain, any_zero_sign=True))
 
 

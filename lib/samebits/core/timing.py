@@ -27,7 +27,7 @@ def on_the_wall(work: Callable[[], object], device: str, calls: int = 1) -> Meas
     return measure
 
 
-class InAGraph:
+class GraphTimer:
     """Measures GPU time, with events around a CUDA graph of all the calls. If `cold`, it empties the L2 cache first."""
 
     def __init__(self, calls: Sequence[Callable[[], Any]], cold: bool = False) -> None:
@@ -50,7 +50,7 @@ class InAGraph:
         return _between_events(self._prelude, self._graph.replay) / len(self._calls)
 
 
-class InTurn:
+class EagerTimer:
     """Measures calls that no graph can hold, one after another: with a cold L2 cache, or on the CPU by the clock."""
 
     def __init__(self, calls: Sequence[Callable[[], Any]], device: str) -> None:

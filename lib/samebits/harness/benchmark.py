@@ -11,7 +11,7 @@ import torch
 
 from samebits.core.bits.trees import leaves, tensors_in
 from samebits.core.errors import InputError
-from samebits.core.timing import InAGraph, InTurn, Measurement, copies_to_outgrow_the_cache
+from samebits.core.timing import EagerTimer, GraphTimer, Measurement, copies_to_outgrow_the_cache
 from samebits.harness.answers import Unchecked
 from samebits.harness.answers.exact import Reference
 from samebits.harness.rig import Rig
@@ -84,10 +84,12 @@ class Setup:
     def _to_the_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, copy=True)
 
-    def _clock(self, functions: list[Function], in_a_graph: bool) -> InAGraph | InTurn:
+    def _clock(self, functions: list[Function], in_a_graph: bool) -> GraphTimer | EagerTimer:
         calls = [partial(function, *inputs) for function, inputs in zip(functions, self._inputs, strict=True)]
         return (
-            InAGraph(calls, cold=True) if in_a_graph and self.device.type == "cuda" else InTurn(calls, self.device.type)
+            GraphTimer(calls, cold=True)
+            if in_a_graph and self.device.type == "cuda"
+            else EagerTimer(calls, self.device.type)
         )
 
     def require_right_output(self) -> None:
@@ -136,7 +138,7 @@ def _default_yardstick(moved: int, device: torch.device) -> Function:
 def copy_bandwidth() -> float:
     """Returns the bytes that a copy on the GPU reads and writes in a second."""
     source, target = torch.zeros(2, 1 << 28, dtype=torch.uint8, device="cuda")
-    copy = InAGraph([partial(target.copy_, source)] * 4)
+    copy = GraphTimer([partial(target.copy_, source)] * 4)
     return 2 * source.nbytes / min(copy() for _ in range(5))
 
 

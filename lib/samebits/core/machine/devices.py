@@ -46,7 +46,7 @@ def usable_device(asked: str | None) -> str:
     return choice.device
 
 
-def require_first_card(device: str) -> str:
+def require_first_gpu(device: str) -> str:
     """Returns `cpu` or `cuda`, for work whose child processes take the first visible GPU."""
     if device not in ("cpu", "cuda", "cuda:0"):
         raise InputError(f"this command takes the first visible GPU, not {device}: choose with CUDA_VISIBLE_DEVICES")

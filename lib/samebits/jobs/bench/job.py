@@ -14,7 +14,7 @@ from samebits.core.errors import InputError
 from samebits.core.files.atomic import write_atomically
 from samebits.core.files.documents import serialize
 from samebits.core.files.python_files import require_file
-from samebits.core.machine.devices import require_first_card
+from samebits.core.machine.devices import require_first_gpu
 from samebits.core.verdict import REFUSED, Result
 from samebits.jobs.bench import gate
 from samebits.jobs.bench.baselines import Baseline, Origin, baseline_path, read_baseline
@@ -31,7 +31,7 @@ def bench(
 ) -> None:
     if (device := run.choose_device(device)) is None:
         return
-    result, kind, machine = run.result, require_first_card(device), run.result.facts["machine"]
+    result, kind, machine = run.result, require_first_gpu(device), run.result.facts["machine"]
     model = machine["processor"] if kind == "cpu" else machine["card"]["name"]
     path = baseline_path(baselines, model, file and require_file(file))
     origin = Origin.of(Path(file), baselines) if file else None

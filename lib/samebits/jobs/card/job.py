@@ -12,7 +12,7 @@ import torch
 
 from samebits.core.errors import InputError
 from samebits.core.machine import vllm_setup
-from samebits.core.machine.devices import require_first_card
+from samebits.core.machine.devices import require_first_gpu
 from samebits.jobs.card.speed import speed_summary
 from samebits.jobs.guard.solo import Guard
 from samebits.jobs.run import Run
@@ -61,7 +61,7 @@ def check_machine(run: Run, guard: Guard, device: str | None, selection: Selecti
         result.gaps.append(f"{problem} (--no-vllm leaves it out of the scope)")
         scopes.remove("vllm")
     if device is not None:
-        on_gpu = require_first_card(device) != "cpu" and (scopes != ["cpu"] or soak is not None)
+        on_gpu = require_first_gpu(device) != "cpu" and (scopes != ["cpu"] or soak is not None)
         with run.guarded(guard, on_gpu):
             if scopes:
                 _run_suites(run, scopes, on_gpu, selection, timeout)

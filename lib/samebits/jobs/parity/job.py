@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from samebits.core.errors import InputError
 from samebits.core.files.model_files import find_folder
 from samebits.core.machine import vllm_setup
-from samebits.core.machine.devices import require_first_card
+from samebits.core.machine.devices import require_first_gpu
 from samebits.core.verdict import Outcome, Status
 from samebits.core.workers import Worker, follow
 from samebits.jobs.parity.worker import ParityRequest
@@ -30,7 +30,7 @@ def compare_engine(run: Run, request: ParityRequest, timeout: float) -> None:
         result.gaps.append("graphs need a GPU")
     if device is not None and sides and not problem:
         folder = str(find_folder(request.model, with_tokenizer=True))
-        _follow(run, replace(request, model=folder, device=require_first_card(device), against=sides), timeout)
+        _follow(run, replace(request, model=folder, device=require_first_gpu(device), against=sides), timeout)
         groups = {outcome.group for outcome in result.outcomes if outcome.facts.get("sites")}
         result.facts["first_parting"] = {
             group: first_parting([one for one in result.outcomes if one.group == group]) for group in sorted(groups)
