@@ -13,7 +13,7 @@ import torch
 
 from samebits import find_difference
 from samebits.adapters import gemlite
-from samebits.adapters.torch import prepare_dense, prepare_int4
+from samebits.adapters.torch.int4 import prepare_dense, prepare_int4
 from samebits.core import paths
 from samebits.core.bits.seeded import Seeded
 from samebits.core.timing import GraphTimer, copies_to_outgrow_the_cache
