@@ -29,6 +29,7 @@ class Contract:
     `special_cases(problem)` yields further named cases. `most_work` bounds the rows times all axes, on a CPU and on a
     GPU. `one_right_answer` says that correct kernels agree on every input, and not only on chosen ones.
     `timed(device)` gives the sizes that `samebits bench` times, and `weight_bytes(problem)` what each call must read.
+    `padding_index` is what an engine writes into the padded rows of the integer arguments, as for any subject.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Contract:
     one_right_answer: bool = False
     timed: Callable[[torch.device], Mapping[str, Any]] | None = None
     weight_bytes: Callable[[Problem], int] = lambda problem: 0
+    padding_index: int | None = None
 
     def __post_init__(self) -> None:
         arguments = [Argument(one) if isinstance(one, str) else one for one in self.arguments]
@@ -88,6 +90,7 @@ class Contract:
             claims=claims,
             known_failures={} if known_failures is None else known_failures,
             max_rows=_NO_LIMIT if max_rows is None else max_rows,
+            padding_index=self.padding_index,
             contract=binding,
             mutates=mutates,
         )

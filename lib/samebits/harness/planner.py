@@ -97,6 +97,7 @@ class Planner:
             shapes.append(self._scaled(1) | {name: min(8192, axis.largest)})
             if recipes[0].shows_order:  # the order shows only in sums that are long enough to be split
                 ragged = {name: size * 2 - 1 for name, size in ragged.items()} | {name: max(3 * ragged[name], 529)}
+                ragged = {name: min(size, self.contract.axes[name].largest) for name, size in ragged.items()}
                 shapes = [
                     shape | {name: min(size, axis.largest)} for shape, size in zip(shapes, (4096, 14336), strict=True)
                 ]

@@ -69,17 +69,42 @@ class CorrectlyRounded(Exact):
         def nearest(path: str, precise: torch.Tensor) -> torch.Tensor:
             if precise.dtype is not torch.float64:
                 return precise
-            expected, given = rounded_once(precise, self.dtype), actual.get(path)
-            if given is None or (given.dtype, given.shape) != (self.dtype, precise.shape) or not self.hair:
+            expected = rounded_once(precise, self.dtype)
+            if not self.hair:
                 return expected
-            low, high = (
-                rounded_once(precise + sign * self.hair * precise.abs(), self.dtype).double() for sign in (-1, 1)
-            )
-            given = given.cpu()
-            is_a_neighbour = (low <= given.double()) & (given.double() <= high) & (low != high)
-            return torch.where(is_a_neighbour, as_words(given), as_words(expected)).view(self.dtype)
+            low, high = (rounded_once(precise + sign * self.hair * precise.abs(), self.dtype) for sign in (-1, 1))
+            return _kept_if_between(actual.get(path), low, high, expected)
 
         return {path: nearest(path, precise) for path, precise in super().expected_for(actual).items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Between(Exact):
+    """Each element is that of this answer, that of `other`, or between them. Where the two agree, it is exact.
+
+    It suits a kernel that rounds twice, where a near-tie in the first step may move the result by more than one ULP.
+    """
+
+    other: Exact
+
+    def expected_for(self, actual: Snapshot) -> Snapshot:
+        theirs = self.other.expected_for(actual)
+        return {
+            path: _kept_if_between(actual.get(path), ours, theirs.get(path, ours), ours)
+            for path, ours in super().expected_for(actual).items()
+        }
+
+
+def _kept_if_between(
+    given: torch.Tensor | None, one: torch.Tensor, other: torch.Tensor, otherwise: torch.Tensor
+) -> torch.Tensor:
+    """Returns `given` where it lies from `one` to `other` and those two differ, and `otherwise` elsewhere."""
+    if given is None or (given.dtype, given.shape) != (otherwise.dtype, otherwise.shape):
+        return otherwise
+    given = given.cpu()
+    value, one, other = (tensor.double() for tensor in (given, one, other))
+    is_between = (one.minimum(other) <= value) & (value <= one.maximum(other)) & (one != other)
+    return torch.where(is_between, as_words(given), as_words(otherwise)).view(otherwise.dtype)
 
 
 def rounded_once(precise: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import torch
+
+from samebits.core.bits.difference import Difference
 from samebits.core.bits.trees import map_tensors, tensors_in
 from samebits.harness.answers.base import Answer, Objections, without_echoes
 from samebits.harness.answers.exact import require_written_alike
@@ -27,10 +31,12 @@ UNINFORMATIVE = "cases in which zeros would pass"
 class Formula(Answer):
     """Near what `function` gives for the inputs in float64, about as near as a plain evaluation in the kernel's type.
 
-    The function returns, and writes in place, what the kernel does.
+    The function returns, and writes in place, what the kernel does. `explain` is as for `Exact`, and gets the elements
+    that are too far.
     """
 
     function: Function
+    explain: Callable[[Difference, torch.Tensor], str | None] | None = field(default=None, kw_only=True)
     made_up: bool = field(default=False, kw_only=True)  # samebits scaled the inputs
 
     complaint = "it is too far from its formula"
@@ -62,14 +68,16 @@ class Formula(Answer):
                     error.add_noisy_run(noisy[path], strength)
                 overflowed |= noise.overflowed
             limit = 1
-        return self._conclude(list(errors.values()), rig, overflowed and self.made_up)
+        return self._conclude(list(errors.values()), actual, rig, overflowed and self.made_up)
 
-    def _conclude(self, errors: list[OutputError], rig: Rig, may_overflow: bool) -> Objections:
+    def _conclude(self, errors: list[OutputError], actual: Snapshot, rig: Rig, may_overflow: bool) -> Objections:
         for error in errors:
             found = error.assessment()
             if found.share > 1:
                 # A kernel that keeps an intermediate in float16 need not survive an overflow of samebits' making.
-                return [] if may_overflow and not error.is_finite else error.objections()
+                lines = [] if may_overflow and not error.is_finite else error.objections()
+                far = [line for line in lines if isinstance(line, Difference)]
+                return lines + [self.explain(difference, actual[error.name]) for difference in far if self.explain]
             if found.share >= rig.findings.margin.get("share_of_limit", 0):
                 rig.findings.margin = found.as_facts() | {"output": error.name, "case": rig.findings.case}
         if not self.made_up and any(error.zeros_would_pass() for error in errors):
