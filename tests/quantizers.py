@@ -1,7 +1,11 @@
 """Small quantizers and checkpoint writers that share no code with samebits."""
 
+import copy
 import json
+import re
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import safetensors.torch
@@ -139,3 +143,106 @@ def write_checkpoint(folder, layout, group_size, quantized, state, config):
 
 def projections(state):
     return {name.removesuffix(".weight"): tensor for name, tensor in state.items() if name.endswith("_proj.weight")}
+
+
+SIZES = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": False}
+SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+@dataclass
+class Model:
+    """A checkpoint's tensors and config, to edit and to write."""
+
+    tensors: dict
+    config: dict
+
+    @classmethod
+    def read(cls, folder):
+        return cls(
+            safetensors.torch.load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+        )
+
+    def copy(self):
+        return Model(dict(self.tensors), copy.deepcopy(self.config))
+
+    def without(self, pattern):
+        kept = {name: tensor for name, tensor in self.tensors.items() if not re.search(pattern, name)}
+        assert len(kept) < len(self.tensors)
+        return Model(kept, copy.deepcopy(self.config))
+
+    def write(self, folder):
+        return write_model(folder, self.tensors, self.config)
+
+
+def tiny_model(architecture, *, stacked=False, **settings):
+    """A seeded model as transformers saves it. Its rows, and its norms' elements, differ in size as trained ones do."""
+    import transformers
+
+    kind, generator = getattr(transformers, architecture), torch.Generator().manual_seed(0)
+    model = kind(kind.config_class(**(settings if "text_config" in settings else SIZES | settings)))
+    for name, weight in model.named_parameters():
+        sizes = torch.randn(*weight.shape[: max(1, weight.ndim - 1)], generator=generator).mul(0.4).exp()
+        is_norm = weight.ndim == 1 and "bias" not in name
+        weight.data = (
+            sizes
+            if is_norm
+            else 0.02
+            * torch.randn(weight.shape, generator=generator)
+            * sizes.view(*sizes.shape, *[1] * (weight.ndim > 1))
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        model.bfloat16().save_pretrained(folder, save_original_format=not stacked)
+        return Model.read(Path(folder)).copy()
+
+
+def compressor_of(preset):
+    """Returns one of compressed-tensors' preset schemes, the name of its format, and the library's compressor."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.format import infer_module_format
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    name = infer_module_format(torch.nn.Linear, scheme).value
+    return scheme, name, BaseCompressor.get_value_from_registry(name)
+
+
+def compressed_parts(weight, preset):
+    """Rounds and packs a matrix with compressed-tensors' own code."""
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    (scheme, _, compressor), parts = compressor_of(preset), {}
+    arguments, (height, width) = scheme.weights, weight.shape
+    usual = (height if arguments.strategy == "tensor" else 1, arguments.group_size or width)
+    rows, columns = arguments.block_structure or usual
+    blocks = torch.nn.functional.pad(weight, (0, -width % columns, 0, -height % rows))
+    blocks = blocks.unflatten(0, (-1, rows)).unflatten(2, (-1, columns))
+    if arguments.strategy == "tensor_group":
+        parts["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+    ends = (
+        end.flatten() if arguments.strategy == "tensor" else end for end in (blocks.amin((1, 3)), blocks.amax((1, 3)))
+    )
+    parts["weight_scale"], parts["weight_zero_point"] = calculate_qparams(
+        *ends, arguments, parts.get("weight_global_scale")
+    )
+    if scheme.input_activations and scheme.input_activations.dynamic is not True:
+        parts["input_global_scale" if "weight_global_scale" in parts else "input_scale"] = torch.ones(1)
+    return compressor.compress(parts | {"weight": weight}, scheme)
+
+
+def compressed(model, preset="W4A16", dense="lm_head|embed|wte|wpe|vision|projector|router|gate$"):
+    """Returns the model with every matrix quantized, except those whose name fits `dense`."""
+    result, ignored = model.copy(), ["lm_head"]
+    for name, weight in model.tensors.items():
+        module = name.removesuffix(".weight")
+        if weight.ndim == 2 and name != module and re.search(dense, module):
+            ignored.append(module)
+        elif weight.ndim == 2 and name != module:
+            del result.tensors[name]
+            result.tensors |= {f"{module}.{part}": tensor for part, tensor in compressed_parts(weight, preset).items()}
+    scheme, stored_as, _ = compressor_of(preset)
+    result.config["quantization_config"] = {
+        "quant_method": "compressed-tensors", "format": stored_as, "ignore": sorted(set(ignored)),
+        "config_groups": {"group_0": scheme.model_dump(mode="json")}, "quantization_status": "compressed",
+    }  # fmt: skip
+    return result

@@ -10,9 +10,9 @@ import torch
 import quantizers
 from commands import samebits
 from quantizers import Quantized, parts_of, settings_of, write_checkpoint, write_model
-from samebits import InputError, Result, assert_same_bits, read_checkpoint
+from samebits import InputError, assert_same_bits, read_checkpoint
 from samebits.core.bits.seeded import Seeded
-from samebits.jobs.verify.verification import verify
+from verifying import not_run, verified
 
 LAYOUTS = ["gptq", "gptq_v2", "awq", "compressed-tensors"]
 NAME = "model.layers.0.mlp.fc"
@@ -27,9 +27,10 @@ def any_weight(shuffled=False, rows=24, columns=160, group_size=64):
     return Quantized(bits.integers(0, 15, (rows, columns)), bits.floats(shape, torch.float16, (-9, 2)), zeros, groups)
 
 
-def verified(folder):
-    verify(result := Result("verify", ""), str(folder))
-    return result
+def is_sound(folder):
+    """These few tensors are no model, so all checks must pass but that of the architecture."""
+    result = verified(folder)
+    return not result.failures and not_run(result) == ["the tensors fit the architecture"]
 
 
 @pytest.mark.parametrize(("layout", "shuffled"), [(layout, layout != "awq") for layout in LAYOUTS] + [("gptq", False)])
@@ -40,7 +41,7 @@ def test_every_code_and_zero_point_is_read(tmp_path, layout, shuffled):
     assert_same_bits(read.dequantize(), weight.dense())
     assert_same_bits(read.packed.zeros, weight.zeros.to(torch.uint8))
     assert (read.order is not None) == shuffled
-    assert verified(tmp_path)
+    assert is_sound(tmp_path)
 
 
 def test_awq_packs_codes_0_to_7_as_0x75316420(tmp_path):
@@ -85,7 +86,7 @@ def test_agrees_with_compressed_tensors_on_its_own_files(tmp_path, strategy, sym
     compressor.decompress_model(model)
     assert len(model["fc"].weight.unique()) > 14
     assert_same_bits(read_checkpoint(tmp_path)["fc"].dequantize(), model["fc"].weight.data)
-    assert verified(tmp_path)
+    assert is_sound(tmp_path)
 
 
 @pytest.mark.vllm
@@ -151,7 +152,7 @@ def test_truncated_missing_and_swapped_shards_fail(tmp_path):
     assert "only 1 of 2 shards" in verified(tmp_path).failures[0].message
     parts = {f"model.layers.1.mlp.fc.{k}": v.contiguous() for k, v in parts_of("gptq", any_weight()).items()}
     safetensors.torch.save_file(parts, second)
-    assert verified(tmp_path)
+    assert is_sound(tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text(
         json.dumps({"weight_map": {f"{NAME}.scales": second.name, "model.layers.1.mlp.fc.scales": first.name}})
     )
@@ -171,7 +172,7 @@ def test_hashes_are_checked_where_there_are_any(tmp_path, kept_in):
     else:
         file.symlink_to(file.rename(tmp_path / digest))
     assert verified(tmp_path).facts["checkpoint"]["files_hashed"] == 1
-    assert verified(tmp_path)
+    assert is_sound(tmp_path)
     content[-2] ^= 1
     file.write_bytes(content)
     assert [failure.group for failure in verified(tmp_path).failures] == ["hashes"]
@@ -179,8 +180,10 @@ def test_hashes_are_checked_where_there_are_any(tmp_path, kept_in):
 
 UNSUPPORTED = {
     "bitsandbytes": {"quant_method": "bitsandbytes"},
-    "fp8": {"quant_method": "fp8"},
-    "GPTQ with 8 bits": settings_of("gptq", 64) | {"bits": 8},
+    "fp8 in e5m2": {"quant_method": "fp8", "fmt": "e5m2"},
+    "ModelOpt W4A8_AWQ": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"},
+    "AutoRound mx_fp with 6 bits": {"quant_method": "auto-round", "bits": 6, "data_type": "mx_fp", "group_size": 32},
+    "GPTQ with 3 bits": settings_of("gptq", 64) | {"bits": 3},
     "GPTQ with 2 bits": settings_of("gptq", 64) | {"dynamic": {"+:.*down_proj": {"bits": 2}}},
     "marlin": settings_of("marlin", 64),
     "gemv": settings_of("awq", 64) | {"version": "GEMV"},

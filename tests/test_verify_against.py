@@ -13,9 +13,9 @@ from commands import samebits
 from quantizers import SMOL, projections, write_checkpoint, write_model
 from samebits import InputError, Result, Verdict
 from samebits.core.bits.seeded import Seeded
-from samebits.jobs.verify.settings import changed_settings
 from samebits.jobs.verify.verification import verify
 from samebits.models.pretrained import load_pretrained
+from verifying import causes
 
 pytestmark = pytest.mark.xdist_group("calibration")
 MEMBERS = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
@@ -43,10 +43,6 @@ def smol():
 def against(checkpoint, source, device="cpu"):
     verify(result := Result("verify", ""), str(checkpoint), str(source), device=device)
     return result
-
-
-def causes(result):
-    return {failure.name: failure.facts.get("cause") for failure in result.failures}
 
 
 def misread(cause, weight, other, layout):
@@ -154,16 +150,6 @@ def test_a_g_idx_of_the_right_counts_but_the_wrong_order(one_layer):
         weights.update({name: replace(weights[name], groups=weights[name].groups.flip(0)) for name in (GATE, DOWN)})
 
     assert causes(one_layer("calibrated", change)) == {GATE: "g_idx", DOWN: "g_idx"}
-
-
-def test_settings_are_compared_wherever_they_are_kept():
-    old, new = (
-        {"model_type": "llama", "rope_theta": 1e5},
-        {"model_type": "llama", "rope_parameters": {"rope_theta": 1e5}},
-    )
-    assert changed_settings(new, old) == changed_settings(old, new) == []
-    assert changed_settings({"model_type": "llama"}, new) == ["rope_theta is 10000, and the source's 100000.0"]
-    assert "rope_type" in changed_settings(old, old | {"rope_scaling": {"type": "yarn"}})[0]
 
 
 def test_zeros_under_huge_scales_are_not_within_half_a_step(one_layer):

@@ -46,7 +46,13 @@ class ModelFiles:
         return dict(sorted(digests.items()))
 
 
-def find_folder(model: str | os.PathLike[str], revision: str | None = None, *, with_tokenizer: bool = False) -> Path:
+def find_folder(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    *,
+    with_tokenizer: bool = False,
+    with_weights: bool = True,
+) -> Path:
     """Returns the folder itself, or downloads a Hugging Face name. Pickled weights are never fetched."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -61,8 +67,8 @@ def find_folder(model: str | os.PathLike[str], revision: str | None = None, *, w
 
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()
-    wanted, unwanted = ["*.json", "*.safetensors", "SHA256SUMS"], ["*/*", "consolidated*"]
-    wanted += ["merges.txt", "*.model"] * with_tokenizer
+    wanted, unwanted = ["*.json", "SHA256SUMS"], ["*/*", "consolidated*"]
+    wanted += ["*.safetensors"] * with_weights + ["merges.txt", "*.model"] * with_tokenizer
     try:
         download = huggingface_hub.snapshot_download
         return Path(str(download(model, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted)))

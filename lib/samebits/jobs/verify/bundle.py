@@ -19,11 +19,11 @@ from samebits.inference.bundles.component import Component
 from samebits.inference.bundles.manifest import Projection
 from samebits.inference.bundles.packing import pack_scaled
 from samebits.inference.bundles.reading import BundleReader
-from samebits.inference.checkpoints.layouts import ImportedWeight
+from samebits.inference.checkpoints.weight import ImportedWeight
 from samebits.inference.packed.weight import PackedWeight
-from samebits.jobs.verify.matrix import GROUP, Expectation, MatrixCheck
-from samebits.jobs.verify.steps import Reading
-from samebits.jobs.verify.structure import HASHES, STRUCTURE, outcome_of
+from samebits.jobs.verify.matrix import Expectation, MatrixCheck
+from samebits.jobs.verify.outcomes import AGAINST, HASHES, STRUCTURE, outcome_of
+from samebits.jobs.verify.steps import Source
 
 
 def bundle_outcomes(
@@ -45,26 +45,27 @@ def bundle_outcomes(
     try:
         require_same_files(manifest, source)
     except WrongModel as error:
-        yield outcome_of(GROUP, "the backbone", str(error))
+        yield outcome_of(AGAINST, "the backbone", str(error))
         return
-    yield outcome_of(GROUP, "the backbone", None)
-    check = MatrixCheck(source, 1, device)
+    yield outcome_of(AGAINST, "the backbone", None)
+    check = MatrixCheck(source.weights, 1)
     group_of = {name: group for group, names in manifest.groups().items() for name in names}
     for outcome, weights in map(read, manifest.files):
         yield outcome
         for projection, weight in weights.items():
-            yield _repacked(check, projection, weight.to(device), component, group_of[projection.name])
+            matrix = source.tensors[f"{projection.name}.weight"].read().to(device)
+            dense = Source(f"{projection.name} of {source.name}", matrix)
+            yield _repacked(check, projection, weight.to(device), dense, component, group_of[projection.name])
 
 
 def _repacked(
-    check: MatrixCheck, entry: Projection, weight: PackedWeight, component: Component | None, group: str
+    check: MatrixCheck, entry: Projection, weight: PackedWeight, source: Source, component: Component | None, group: str
 ) -> Outcome:
     """Packs the source again and compares the bytes. The error in steps only explains a difference."""
-    source = check.source(entry.name)
     scaling = component.scaling(group, entry.loop, weight.dtype).to(weight.device) if component else None
     expected = Expectation(None if scaling is None else torch.reciprocal(scaling.float()), "the component")
-    outcome, _ = check(entry.name, Reading.of(ImportedWeight(weight), str(weight.device)), source, expected)
-    again = pack_scaled(source, scaling, weight.dtype, weight.group_size)
+    outcome, _ = check(entry.name, ImportedWeight.of(weight), source, expected)
+    again = pack_scaled(source.matrix.float(), scaling, weight.dtype, weight.group_size)
     differences = list(filter(None, map(find_difference, weight.tensors, again.tensors)))
     message = f"it is not what packing its source gives\n{outcome.message or differences[0]}" if differences else ""
-    return replace(outcome_of(GROUP, entry.key, message), facts=outcome.facts | picture_facts(*differences))
+    return replace(outcome_of(AGAINST, entry.key, message), facts=outcome.facts | picture_facts(*differences))

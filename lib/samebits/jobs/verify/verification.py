@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import statistics
+from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 from samebits.core.errors import DamagedData, InputError
@@ -14,10 +14,15 @@ from samebits.core.verdict import Outcome, Result
 from samebits.inference.bundles.loading import DIAGNOSTIC
 from samebits.inference.bundles.manifest import MANIFEST, UNFINISHED
 from samebits.inference.bundles.reading import BundleReader
+from samebits.inference.checkpoints.configs import quantization_settings, read_format
 from samebits.inference.checkpoints.formats import Checkpoint
 from samebits.jobs.verify.against import Comparison
+from samebits.jobs.verify.architecture import MAX_PARTS, Architecture, UnknownArchitecture, largest_count
 from samebits.jobs.verify.bundle import bundle_outcomes
-from samebits.jobs.verify.structure import STRUCTURE, hash_outcomes, outcome_of, structure_outcomes
+from samebits.jobs.verify.completeness import fit_to_architecture, fit_to_unknown_architecture
+from samebits.jobs.verify.hashes import hash_outcomes, known_digests
+from samebits.jobs.verify.outcomes import GROUPS, STRUCTURE, outcome_of
+from samebits.jobs.verify.structure import Structure
 
 _TENSORS_SHOWN = 5
 Checks = tuple[int, Iterator[Outcome]]  # about how many there are, and their outcomes as they run
@@ -28,21 +33,31 @@ def verify(
     checkpoint: str,
     against: str | None = None,
     *,
+    revision: str | None = None,
+    against_revision: str | None = None,
     device: str | None = "cpu",
     allow_diagnostic: bool = False,
     progress: Progress = lambda done, total: None,
 ) -> None:
     """Fills in `result` as it goes, so that an interrupt keeps what is known."""
+    if against_revision and not against:
+        raise InputError("--against-revision needs --against")
+    if against == "":
+        raise InputError("--against needs the name of a model or a folder, and got an empty one")
     choice = choose_device(device if against else device or "cpu")  # hashing needs no GPU
     result.gaps += filter(None, [choice.gap])
     if choice.device is None:
         return
-    folder, source = find_folder(checkpoint), None if against is None else open_model(against)
-    if source is not None and "quantization_config" in source.config:
-        raise InputError(f"{source.name} is itself quantized: --against takes the dense model")
+    # Whatever the configs alone can refuse is refused before any weights are downloaded.
+    folder = find_folder(checkpoint, revision, with_weights=False)
     # A foreign checkpoint may have a manifest of its own, and a bundle has no config.
     is_bundle = (folder / UNFINISHED).exists() or any(folder.glob("weights-?????.safetensors"))
     is_bundle |= (folder / MANIFEST).exists() and not (folder / "config.json").exists()
+    if not is_bundle and (kind := read_format(folder, checkpoint)).transformed and against:
+        raise InputError(f"unsupported format for --against: {kind.name} with rotated weights")
+    if against and quantization_settings(find_folder(against, against_revision, with_weights=False)):
+        raise InputError(f"{against} is itself quantized: --against takes the dense model")
+    folder, source = find_folder(checkpoint, revision), open_model(against, against_revision) if against else None
     try:
         if is_bundle:
             total, outcomes = _read_bundle(result, folder, source, choice.device, allow_diagnostic)
@@ -53,20 +68,46 @@ def verify(
             progress(len(result.outcomes), total)
     except (DamagedData, BrokenFiles) as error:
         result.outcomes.append(outcome_of(STRUCTURE, "the manifest" if is_bundle else "the files", str(error)))
+    result.outcomes.sort(key=lambda outcome: GROUPS.index(outcome.group))
 
 
 def _read_foreign(result: Result, folder: Path, source: ModelFiles | None, device: str) -> Checks:
     checkpoint = Checkpoint(open_model(folder))
-    kind = checkpoint.format
-    if source and kind.transformed:
-        raise InputError(f"unsupported format for --against: {kind.name} with rotated weights")
-    compared = Comparison(checkpoint, source, device).outcomes() if source else iter(())
-    hashes = list(hash_outcomes(checkpoint.files))
-    result.facts["checkpoint"] = {"format": kind.name, "quantized": len(checkpoint), "files_hashed": len(hashes)}
-    checked = "structure, hashes and finite scales" if hashes else "structure and finite scales (it has no hashes)"
-    result.scope = _scope(f"a checkpoint in {kind.name}", checked, source)
-    total = len(hashes) + len(checkpoint) + (len(source.tensors) if source else 0)
-    return total, chain(hashes, structure_outcomes(checkpoint), compared)
+    files, architecture, unknown = checkpoint.files, None, None
+    count, setting = max(largest_count(model.config) for model in (files, source or files))
+    if count > max(MAX_PARTS, len(checkpoint) + len(checkpoint.dense)):
+        raise DamagedData(f"config.json has {count:,} as its {setting}, which is more than there are tensors")
+    try:
+        architecture = Architecture(files.config)
+    except UnknownArchitecture as error:
+        unknown = f"its architecture is unknown ({error}), so only --against can tell which tensors must be there"
+    structure, digests = Structure(checkpoint, architecture), known_digests(files)
+    comparison = source and Comparison(checkpoint, structure.read, source, architecture, device)
+
+    result.facts["checkpoint"] = {
+        "format": checkpoint.format.name, "quantized": len(checkpoint), "files_hashed": len(digests),
+        "schemes": dict(Counter(str(scheme) for scheme in structure.schemes.values() if scheme)),
+        "architecture": architecture and architecture.name, "revision": files.revision,
+    }  # fmt: skip
+    hashed = len({tensor.path for tensor in files.tensors.values()}), sum(n.endswith(".safetensors") for n in digests)
+    checked = "structure and finite scales (it has no hashes)"
+    if hashed[1]:
+        checked = (
+            f"structure, hashes{f' of {hashed[1]} of {hashed[0]} shards' * (hashed[1] < hashed[0])} and finite scales"
+        )
+    result.scope = _scope(f"a checkpoint in {checkpoint.format.name}", checked, source)
+
+    def outcomes() -> Iterator[Outcome]:
+        yield from hash_outcomes(files, digests)
+        if comparison:
+            yield from comparison.outcomes()
+        yield from structure.outcomes()
+        if architecture:
+            yield fit_to_architecture(checkpoint, structure.shapes, architecture, has_source=source is not None)
+        else:
+            yield fit_to_unknown_architecture(checkpoint, structure.shapes, None if source else unknown)
+
+    return len(digests) + len(checkpoint) + (len(comparison.source) if comparison else 0), outcomes()
 
 
 def _read_bundle(
