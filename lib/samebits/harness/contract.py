@@ -12,7 +12,7 @@ from samebits.core.errors import InputError
 from samebits.harness.contract_scenario import Binding
 from samebits.harness.known_failures import KnownFailures
 from samebits.harness.problem import Axis, Problem, Recipe, SupportedSizes
-from samebits.harness.scenario import Argument, Function, NamedCases, Purpose, Scenario
+from samebits.harness.scenario import Argument, Chunks, Function, Inputs, NamedCases, Purpose, Scenario
 from samebits.harness.subject import Subject
 
 _NO_LIMIT = 1 << 20
@@ -29,6 +29,8 @@ class Contract:
     `special_cases(problem)` yields further named cases. `most_work` bounds the rows times all axes, on a CPU and on a
     GPU. `one_right_answer` says that correct kernels agree on every input, and not only on chosen ones.
     `timed(device)` gives the sizes that `samebits bench` times, and `weight_bytes(problem)` what each call must read.
+    `chunks` allows the claim `chunk-invariant`. `rebatched(inputs)` corrects what describes a whole batch, such as its
+    greatest length, after `batch-invariant` has taken some of its rows.
     `padding_index` is what an engine writes into the padded rows of the integer arguments, as for any subject.
     """
 
@@ -46,6 +48,8 @@ class Contract:
     one_right_answer: bool = False
     timed: Callable[[torch.device], Mapping[str, Any]] | None = None
     weight_bytes: Callable[[Problem], int] = lambda problem: 0
+    chunks: Chunks | None = None
+    rebatched: Callable[[Inputs], Inputs] = lambda inputs: inputs
     padding_index: int | None = None
 
     def __post_init__(self) -> None:

@@ -50,6 +50,7 @@ class ContractScenario(Scenario):
             self.contract.weight_bytes(problem),
         )
         self.one_right_answer, self.is_usual = self.contract.one_right_answer, problem.is_usual
+        self.chunks = self.contract.chunks
 
     @cached_property
     def problem(self) -> Problem:
@@ -94,6 +95,9 @@ class ContractScenario(Scenario):
 
     def within(self, rows: Sequence[int]) -> list[int]:
         return sorted({self.planner.supported_rows(count) for count in super().within(rows)})
+
+    def rebatched(self, inputs: Inputs) -> Inputs:
+        return self.contract.rebatched(inputs)
 
     def cases(self) -> NamedCases:
         for rows in self.planned.rows:

@@ -55,6 +55,20 @@ class Case:
     may_refuse: bool = False  # raising is as good as answering
 
 
+@dataclass(frozen=True)
+class Chunks:
+    """How a contract's requests are cut into several calls. What the function returns has the tokens as its first axis.
+
+    `starts(*inputs)` gives the offsets of the requests' tokens. `cut(inputs, requests, tokens, first, stop)` gives the
+    inputs of the call in which each of `requests` brings its tokens from `first` up to `stop`, counted within the
+    request. `tokens` are the places of all those in the batch. An argument that is both written and shared is the
+    state: `inputs` holds it as the call before left it.
+    """
+
+    starts: Callable[..., torch.Tensor]
+    cut: Callable[[Inputs, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], Inputs]
+
+
 NamedCases = Iterator[tuple[str, Callable[[], Case]]]
 
 
@@ -68,6 +82,7 @@ class Scenario(ABC):
     may_refuse = False  # the whole scenario, by raising
     is_usual = True  # not one of a contract's many unusual sizes
     shows_order = False  # of summation, in nearly every output of the ordinary inputs
+    chunks: Chunks | None = None
 
     @abstractmethod
     def build(self, device: torch.device, place: Place) -> Function:
@@ -88,6 +103,10 @@ class Scenario(ABC):
     def weights(self) -> Inputs:
         """Returns what the function is built from, as far as samebits supplies it."""
         return ()
+
+    def rebatched(self, inputs: Inputs) -> Inputs:
+        """Returns rows that were taken from a batch, with whatever describes the whole batch brought up to date."""
+        return inputs
 
     def cases(self) -> NamedCases:
         """Yields the cases that are held against their answers, smallest first."""

@@ -16,7 +16,7 @@ from samebits.harness.scenario import Function
 if TYPE_CHECKING:
     from samebits.harness.contract_scenario import Binding
 
-CLAIMS = ("batch-invariant", "layout-invariant", "compile", "graph")
+CLAIMS = ("batch-invariant", "chunk-invariant", "layout-invariant", "compile", "graph")
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,7 +66,7 @@ class _Pool:
         ]
         if axes and not any(len(axis.positions(self._inputs, batch)) for axis in axes):
             return {}
-        return self._rig.run(self._layout.of_inputs(self._inputs, batch))
+        return self._rig.run(self._rig.scenario.rebatched(self._layout.of_inputs(self._inputs, batch)))
 
     def require_same_in_batches_of(self, rows: int) -> None:
         if self._writes:  # a row that came twice would write its slot twice

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from samebits.harness.checks import answers, batching, compiled, graph, history, layouts, memory
+from samebits.harness.checks import answers, batching, chunking, compiled, graph, history, layouts, memory
 from samebits.harness.rig import Rig, Trials
 from samebits.harness.scenario import Purpose
 from samebits.harness.subject import CLAIMS, Subject
@@ -41,6 +41,7 @@ CHECKS = (
     Check("sliced-inputs", layouts.sliced_inputs),
     Check("no-unwritten-reads", memory.no_unwritten_reads),
     Check("batch-invariant", batching.batch_invariant, Purpose.ORDER),
+    Check("chunk-invariant", chunking.chunk_invariant, Purpose.ORDER),
     Check("layout-invariant", layouts.layout_invariant, Purpose.ORDER),
     Check("compile", compiled.compiles_to_the_same_bytes, Purpose.ORDER),
     Check("graph", graph.graph_replay_equals_eager, needs_gpu=True),
