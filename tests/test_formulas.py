@@ -75,7 +75,20 @@ def one_element_off(x):
     return y
 
 
+def most_likely(x):
+    return x.softmax(dim=1).topk(4).indices
+
+
+def recurrence(x):
+    state = x[:, :1]
+    for step in x.split(1, dim=1):
+        state = state * (1 - step * step) + step
+    return state
+
+
 CORRECT = {
+    "ties among probabilities that underflow": (lambda x: most_likely(x.float()), normal(64), most_likely),
+    "a recurrence that scaling makes diverge": (recurrence, normal(12, gain=0.25), recurrence),
     "partial sums in bfloat16": (
         lambda x: sum(a @ b.T for a, b in zip(x.chunk(8, 1), WEIGHT.chunk(8, 1), strict=True)),
         normal(2048),

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # measures the unit more exactly, and its stronger noise finds the near-ties that a kernel may decide either way.
 _ROUNDS = ((1.0,) * 4, (1.0,) * 12 + (2.0, 4.0, 8.0) * 6)
 _CLEARLY_WITHIN = 0.5  # of the limits, when the unit is only the output's own rounding
+_DIVERGED = (2.0**40, 2.0**126)  # above that lie masks, such as the type's lowest value
 UNINFORMATIVE = "cases in which zeros would pass"
 
 
@@ -46,6 +47,8 @@ class Formula(Answer):
 
     def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
         precise = self.outputs_for(case.inputs, rig)
+        if self.made_up and any(map(_has_diverged, precise.values())):
+            raise CannotTest("the scaled inputs make the formula diverge")
         require_written_alike("formula", actual, precise, case, rig)
         given = rig.scenario.named(case.inputs, only_written=True)
         pairs = _paired(without_echoes(actual, precise, case, rig), without_echoes(precise, actual, case, rig))
@@ -74,7 +77,7 @@ class Formula(Answer):
         for error in errors:
             found = error.assessment()
             if found.share > 1:
-                # A kernel that keeps an intermediate in float16 need not survive an overflow of samebits' making.
+                # A kernel need not survive an overflow that samebits' scaling caused in the formula's own steps.
                 lines = [] if may_overflow and not error.is_finite else error.objections()
                 far = [line for line in lines if isinstance(line, Difference)]
                 return lines + [self.explain(difference, actual[error.name]) for difference in far if self.explain]
@@ -83,6 +86,11 @@ class Formula(Answer):
         if not self.made_up and any(error.zeros_would_pass() for error in errors):
             rig.findings.counts[UNINFORMATIVE] += 1
         return []
+
+
+def _has_diverged(output: torch.Tensor) -> bool:
+    """A recurrence that is stable for its real inputs, such as unit keys, may blow up for scaled ones."""
+    return output.is_floating_point() and bool(((output.abs() > _DIVERGED[0]) & (output.abs() < _DIVERGED[1])).any())
 
 
 def _paired(actual: Snapshot, precise: Snapshot) -> dict[str, str]:

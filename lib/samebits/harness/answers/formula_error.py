@@ -110,7 +110,9 @@ class OutputError:
     def _in_units(self, actual: torch.Tensor) -> torch.Tensor:
         precise = self._precise
         if self._is_integer:
-            is_right = (self._lowest.round() <= actual) & (actual <= self._highest.round()) | precise.isnan()
+            lowest, highest = self._lowest.round(), self._highest.round()
+            reach = highest - lowest  # a few runs do not meet every index of a wide tie
+            is_right = (lowest - reach <= actual) & (actual <= highest + reach) | precise.isnan()
             if self._unequal is not None and actual is self._actual:
                 is_right &= ~self._unequal | (self._lowest < self._highest)
             units = (~is_right).double() * NOT_FINITE

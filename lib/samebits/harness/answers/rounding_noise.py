@@ -21,6 +21,7 @@ _ARITHMETIC = frozenset(
     prod cumprod index_add scatter_add logsumexp logaddexp _softmax _safe_softmax _log_softmax
     linalg_vector_norm""".split()  # noqa: SIM905
 )
+_EXPONENTIALS = ("exp", "exp2", "sigmoid", "softplus", "_softmax", "_safe_softmax")
 _FLOAT32_ROUNDING = 2.0**-23
 _ROOM_FOR_LONG_SUMS = 128  # a float32 sum has no wider accumulator, so its error grows with its length
 
@@ -91,11 +92,11 @@ class RoundingNoise(Interception):
         for tensor in tensors_in(result):
             if is_narrow:
                 self._narrow.add(tensor.untyped_storage())
-            if func.overloadpacket.__name__.rstrip("_") in _ARITHMETIC:
-                self._nudge(tensor)
+            if (name := func.overloadpacket.__name__.rstrip("_")) in _ARITHMETIC:
+                self._nudge(tensor, may_underflow=name in _EXPONENTIALS)
         return result
 
-    def _nudge(self, tensor: torch.Tensor) -> None:
+    def _nudge(self, tensor: torch.Tensor, may_underflow: bool = False) -> None:
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         if not values.is_floating_point() or values.element_size() < 4 or not values.numel():
             return
@@ -104,8 +105,10 @@ class RoundingNoise(Interception):
         rounding, size = self._precision.rounding, values.abs().nan_to_num_(0, 0, 0)
         if tensor.untyped_storage() not in self._narrow:
             rounding = min(rounding, _FLOAT32_ROUNDING)
-        elif self._dtype is torch.float16:  # the one type whose range ordinary data leaves, at both ends
+        else:
             self.overflowed = self.overflowed or bool(size.max() > self._precision.largest)
             size = size.clamp(min=self._precision.smallest_normal) * (size > 0)
         noise = torch.empty_like(size, dtype=torch.float32).uniform_(-1, 1, generator=self._generators[values.device])
         values.addcmul_(size, noise, value=rounding * self._strength)
+        if may_underflow:  # what a kernel flushes to zero ties, so its order must not be relied on
+            values.add_(noise.abs_().double(), alpha=self._precision.smallest_normal * self._precision.rounding).abs_()

@@ -52,7 +52,7 @@ def _against(rig: Rig, answer: Answer | None) -> Trials:
         try:
             trial(lambda: case)
         except CannotTest:
-            rig.findings.counts["scaled inputs that the formula refused"] += 1
+            rig.findings.counts["scaled inputs that the formula cannot take"] += 1
 
     for name, make in rig.scenario.cases():
         yield name, partial(trial, make)
