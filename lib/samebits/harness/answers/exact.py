@@ -101,10 +101,14 @@ def _kept_if_between(
     """Returns `given` where it lies from `one` to `other` and those two differ, and `otherwise` elsewhere."""
     if given is None or (given.dtype, given.shape) != (otherwise.dtype, otherwise.shape):
         return otherwise
-    given = given.cpu()
-    value, one, other = (tensor.double() for tensor in (given, one, other))
-    is_between = (one.minimum(other) <= value) & (value <= one.maximum(other)) & (one != other)
-    return torch.where(is_between, as_words(given), as_words(otherwise)).view(otherwise.dtype)
+    words, result = as_words(given.cpu()).flatten(), as_words(otherwise).flatten().clone()
+    places = (words != result).nonzero()[:, 0]
+    value, one, other = (
+        part.flatten()[places].view(given.dtype).double() for part in (words, *map(as_words, (one, other)))
+    )
+    places = places[(one.minimum(other) <= value) & (value <= one.maximum(other)) & (one != other)]
+    result[places] = words[places]
+    return result.view(otherwise.dtype).view(otherwise.shape)
 
 
 def rounded_once(precise: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
