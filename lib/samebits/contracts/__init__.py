@@ -1,5 +1,7 @@
 """Contracts supply the inputs and the right answers, and return a Subject."""
 
+from samebits.contracts._cache_write import cache_write
+from samebits.contracts._delta_rule import delta_rule
 from samebits.contracts._draft_selector import draft_selector
 from samebits.contracts._fp8_lookup import fp8_lookup
 from samebits.contracts._int4_dequantize import int4_dequantize
@@ -9,6 +11,8 @@ from samebits.contracts._rejection_sampler import rejection_sampler
 from samebits.contracts._shards import fused_shards
 
 __all__ = [
+    "cache_write",
+    "delta_rule",
     "draft_selector",
     "fp8_lookup",
     "fused_shards",

@@ -8,6 +8,12 @@ import torch
 
 from samebits import contracts
 from samebits.adapters.vllm import kernels
+from samebits.adapters.vllm.cache import cache_writer as cache_writer
+from samebits.adapters.vllm.cache import fp8_cache_writer as fp8_cache_writer
+from samebits.adapters.vllm.cache import latent_cache_writer as latent_cache_writer
+from samebits.adapters.vllm.cache import latent_fp8_cache_writer as latent_fp8_cache_writer
+from samebits.adapters.vllm.cache import triton_cache_writer as triton_cache_writer
+from samebits.adapters.vllm.cache import triton_fp8_cache_writer as triton_fp8_cache_writer
 from samebits.adapters.vllm.ngram import our_layer, vllms_layer, whole_layer
 from samebits.core.machine.vllm_setup import WORKING_RELEASE
 from samebits.engine import VllmCapture, ngram_layer
