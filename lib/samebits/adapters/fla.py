@@ -54,4 +54,6 @@ _adapter = partial(
 )
 chunked = _adapter(partial(step, "chunk_gated_delta_rule"), claims={"batch-invariant"})
 chunked_for_graphs = _adapter(partial(step, "chunk_gated_delta_rule", use_graph=True), claims={"graph"})
-recurrent = _adapter(partial(step, "fused_recurrent_gated_delta_rule"), claims={"batch-invariant", "graph"})
+recurrent = _adapter(
+    partial(step, "fused_recurrent_gated_delta_rule"), claims={"batch-invariant", "chunk-invariant", "graph"}
+)

@@ -15,7 +15,8 @@ def check(
     target: Annotated[
         str,
         typer.Argument(
-            metavar="FILE[:NAME]", help="A Python file, or one of gemlite, torch and vllm; or one subject of either."
+            metavar="FILE[:NAME]",
+            help="A Python file, or one of fla, gemlite, torch and vllm; or one subject of either.",
         ),
     ],
     device: options.Device = None,

@@ -17,7 +17,7 @@ from samebits.contracts._pools import HUGE_POOL, PADDING, in_its_pool, shuffled_
 from samebits.core.bits.seeded import Seeded
 from samebits.harness.contract import Contract
 from samebits.harness.problem import Axis, Problem, Recipe, positive_ints
-from samebits.harness.scenario import Argument, Case, Function, NamedCases
+from samebits.harness.scenario import Argument, Case, Chunks, Function, Inputs, NamedCases
 from samebits.harness.subject import Subject
 
 _V, _STATES, _SLOTS = 2, 5, 6  # positions among the arguments
@@ -68,6 +68,7 @@ def delta_rule(
         most_work=(1 << 18, 1 << 21),
         timed=lambda device: {"H": 16, "Dv": 128, "Dk": 128, "rows": 65},
         padding_index=PADDING,
+        chunks=Chunks(lambda *inputs: inputs[-1], _cut),
     )
     subject: Subject = contract(step, **options)
     return subject
@@ -87,6 +88,14 @@ def _with_padding_zeroed(step: Function, subject: Subject) -> Function:
         return outputs
 
     return call
+
+
+def _cut(
+    inputs: Inputs, requests: torch.Tensor, tokens: torch.Tensor, first: torch.Tensor, stop: torch.Tensor
+) -> Inputs:
+    *per_token, states, slots, _ = inputs
+    starts = F.pad((stop - first).cumsum(0), (1, 0)).int()
+    return *(tensor[tokens] for tensor in per_token), states, slots[requests], starts
 
 
 def _mixed(kind: Kind, most: int, problem: Problem, rows: int, bits: Seeded) -> Case:

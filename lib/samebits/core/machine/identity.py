@@ -20,7 +20,7 @@ from samebits.core.files.hashing import file_digest, files_digest, listing_diges
 from samebits.core.machine.nvml import DriverError, Gpu
 
 _LIBRARIES = re.compile(
-    r"torch|triton|numpy|safetensors|transformers|vllm|pytest(-benchmark)?|hypothesis|breakable.cuda.graphs"
+    r"torch|triton|numpy|safetensors|transformers|vllm|fla.core|pytest(-benchmark)?|hypothesis|breakable.cuda.graphs"
     r"|nvidia.(cublas|cudnn|cuda.runtime)(.cu\d+)?",
     re.IGNORECASE,
 )
