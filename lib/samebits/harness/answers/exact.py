@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from samebits.core.bits.compare import find_difference
 from samebits.core.bits.difference import Difference
 from samebits.core.bits.elements import as_words
 from samebits.core.bits.trees import named_tensors, tensors_by_path
@@ -59,20 +60,23 @@ class Exact(Answer):
 class CorrectlyRounded(Exact):
     """The float64 tensors among the values, each rounded once to `dtype`. Any other tensor is exact.
 
-    Where a value lies within `hair` of a tie, relative to its size, either neighbour is right.
+    Where a value lies within `hair` of a tie, relative to its size, either neighbour is right. Where the terms of a sum
+    cancel, `magnitude` gives the size that the hair is relative to.
     """
 
     dtype: torch.dtype = torch.bfloat16
     hair: float = 0.0
+    magnitude: torch.Tensor | None = field(default=None, kw_only=True)
 
     def expected_for(self, actual: Snapshot) -> Snapshot:
         def nearest(path: str, precise: torch.Tensor) -> torch.Tensor:
             if precise.dtype is not torch.float64:
                 return precise
             expected = rounded_once(precise, self.dtype)
-            if not self.hair:
+            if not self.hair or (path in actual and not find_difference(actual[path], expected)):
                 return expected
-            low, high = (rounded_once(precise + sign * self.hair * precise.abs(), self.dtype) for sign in (-1, 1))
+            slack = self.hair * (precise.abs() if self.magnitude is None else self.magnitude)
+            low, high = (rounded_once(precise + sign * slack, self.dtype) for sign in (-1, 1))
             return _kept_if_between(actual.get(path), low, high, expected)
 
         return {path: nearest(path, precise) for path, precise in super().expected_for(actual).items()}
@@ -124,10 +128,14 @@ def rounded_once(precise: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class OneOf(Answer):
-    """Any of several conventions is right if the kernel keeps to it. The receipt names it under `question`."""
+    """Any of several conventions is right if the kernel keeps to it. The receipt names it under `question`.
+
+    If they are `nested`, each admits all that the one before it does, and the receipt names the first that always fits.
+    """
 
     question: str
     conventions: Mapping[str, Answer]
+    nested: bool = field(default=False, kw_only=True)
 
     @property
     def erasers(self) -> list[Callable[[torch.Tensor], torch.Tensor]]:
@@ -135,6 +143,8 @@ class OneOf(Answer):
 
     def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
         so_far = rig.findings.conventions.get(self.question, list(self.conventions))
+        if self.nested:
+            return self._objections_of_the_loosest(so_far[0], actual, case, rig)
         found = {name: self.conventions[name].objections(actual, case, rig) for name in so_far}
         if fitting := [name for name, objections in found.items() if not objections]:
             rig.findings.conventions[self.question] = fitting
@@ -148,6 +158,14 @@ class OneOf(Answer):
             key=lambda name: sum(getattr(line, "count", 0) for line in found[name] if isinstance(line, Difference)),
         )
         return [f"no {self.question} fits ({', '.join(so_far)}); the nearest is {nearest}", *found[nearest]]
+
+    def _objections_of_the_loosest(self, strictest: str, actual: Snapshot, case: Case, rig: Rig) -> Objections:
+        names = list(self.conventions)
+        for name in names[names.index(strictest) :]:
+            if not (objections := self.conventions[name].objections(actual, case, rig)):
+                rig.findings.conventions[self.question] = [name]
+                break
+        return objections
 
 
 @dataclass(frozen=True)
