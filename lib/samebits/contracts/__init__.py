@@ -1,5 +1,7 @@
 """Contracts supply the inputs and the right answers, and return a Subject."""
 
+from samebits.contracts._attention import attention
+from samebits.contracts._attention.batch import AttentionBatch
 from samebits.contracts._cache_write import cache_write
 from samebits.contracts._delta_rule import delta_rule
 from samebits.contracts._draft_selector import draft_selector
@@ -11,6 +13,8 @@ from samebits.contracts._rejection_sampler import rejection_sampler
 from samebits.contracts._shards import fused_shards
 
 __all__ = [
+    "AttentionBatch",
+    "attention",
     "cache_write",
     "delta_rule",
     "draft_selector",

@@ -1,4 +1,9 @@
 """torch's own kernels."""
 
+from samebits.adapters.torch.attention import flex_attention as flex_attention
+from samebits.adapters.torch.attention import sdpa_cudnn as sdpa_cudnn
+from samebits.adapters.torch.attention import sdpa_efficient as sdpa_efficient
+from samebits.adapters.torch.attention import sdpa_flash as sdpa_flash
+from samebits.adapters.torch.attention import sdpa_math as sdpa_math
 from samebits.adapters.torch.int4 import dense_linear as dense_linear
 from samebits.adapters.torch.int4 import int4_kernel as int4_kernel

@@ -8,6 +8,9 @@ import torch
 
 from samebits import contracts
 from samebits.adapters.vllm import kernels
+from samebits.adapters.vllm.attention import flash_attention_3 as flash_attention_3
+from samebits.adapters.vllm.attention import triton_attention as triton_attention
+from samebits.adapters.vllm.attention import triton_attention_unsplit as triton_attention_unsplit
 from samebits.adapters.vllm.cache import cache_writer as cache_writer
 from samebits.adapters.vllm.cache import fp8_cache_writer as fp8_cache_writer
 from samebits.adapters.vllm.cache import latent_cache_writer as latent_cache_writer

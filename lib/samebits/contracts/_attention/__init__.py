@@ -1,0 +1,194 @@
+"""The contract of causal attention over a paged cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from samebits.contracts._attention import recipes
+from samebits.contracts._attention.batch import FIELDS, LATENT_KEY_SIZE, AttentionBatch, as_batch, as_inputs
+from samebits.contracts._attention.paging import Shape
+from samebits.contracts._attention.shapes import Domain
+from samebits.contracts._options import one_of, weight_dtypes
+from samebits.core.bits.seeded import Seeded
+from samebits.core.errors import InputError
+from samebits.harness.contract import Contract
+from samebits.harness.problem import Problem, Recipe, positive_ints
+from samebits.harness.scenario import Argument, Case, Chunks, Function, Inputs, NamedCases
+from samebits.harness.subject import Subject
+from samebits.harness.values import LeftOut
+
+Attend = Callable[[AttentionBatch], torch.Tensor]
+
+_SETTING_OF_FEATURE = {
+    "window": "window",
+    "softcap": "softcap",
+    "sinks": "sinks",
+    "fp8-cache": "fp8",
+    "latent": "latent",
+}
+_FILLS = {
+    "needle": recipes.needle,
+    "census": recipes.census,
+    "graded": recipes.graded,
+    "hostile": recipes.hostile,
+    "random": recipes.order,
+}
+_SMALLEST_HEAD = 32  # a needle's code must fit, and a census needs columns enough to miss nothing
+_HUGE_CACHE = 1 << 31  # elements
+
+
+def attention(
+    attend: Attend,
+    head_sizes: Sequence[int] = (64, 128),
+    page_sizes: Sequence[int] = (16,),
+    features: Collection[str] = (),
+    *,
+    dtypes: Sequence[torch.dtype] = (torch.bfloat16,),
+    heads: Sequence[tuple[int, int]] = ((4, 2), (3, 3), (8, 1), (14, 2), (12, 4), (32, 8), (40, 1)),
+    windows: Sequence[int] = (37, 1, 16, 128, 1000, 4096),
+    max_query_length: int = 8193,
+    max_kv_length: int = 1 << 17,
+    rounding: str | None = None,
+    **options: Any,
+) -> Subject:
+    """`attend(batch)` gives `[T, H, Dv]` for an AttentionBatch. Query head h reads key head `h // (H / Hkv)`.
+
+    `features` are among "window", "softcap", "sinks", "fp8-cache" and "latent". `heads` lists pairs (H, Hkv). A kernel
+    that only decodes states `max_query_length=1`. `rounding="once"` refuses a kernel that rounds on the way.
+    The other options are those of every contract, and a row is a request.
+    """
+    features = [features] if isinstance(features, str) else features
+    for feature in features:
+        one_of("a feature", feature, *_SETTING_OF_FEATURE)
+    if rounding is not None:
+        one_of("rounding", rounding, "once")
+    sizes = () if "latent" in features and not head_sizes else positive_ints("head_sizes", head_sizes)
+    if any(size < _SMALLEST_HEAD for size in sizes):
+        raise InputError(f"head_sizes must be at least {_SMALLEST_HEAD}, not {head_sizes!r}")
+    domain = Domain(
+        _head_counts(heads),
+        positive_ints("windows", windows),
+        *positive_ints("max_query_length and max_kv_length", (max_query_length, max_kv_length)),
+    )
+    variants = _variants(weight_dtypes(dtypes), sizes, positive_ints("page_sizes", page_sizes), features)
+    contract = Contract(
+        "attention",
+        [Argument(name, shared=name.endswith("_cache")) for name in FIELDS],
+        [
+            Recipe(name, partial(_draw, domain), shows_order=name == "random", at_every_size=name == "needle")
+            for name in _FILLS
+        ],
+        variants=[
+            variant | {"turn": (number, len(variants)), "roundings": [rounding] if rounding else ["once", "on the way"]}
+            for number, variant in enumerate(variants)
+        ],
+        points=[{"huge-cache": True, "gpu_only": True, "rows": (1, 2)}],
+        build=_build,
+        special_cases=partial(_special_cases, domain),
+        most_work=(17, 65),  # requests; the special cases have more
+        timed=lambda device: {"rows": 64},
+        chunks=Chunks(lambda *inputs: as_batch(*inputs).query_starts, _cut),
+        rebatched=_rebatched,
+    )
+    return contract(attend, **options)
+
+
+def _head_counts(heads: Any) -> list[tuple[int, int]]:
+    pairs = [positive_ints("heads", pair) for pair in heads] if isinstance(heads, Collection) else []
+    if not pairs or any(len(pair) != 2 or pair[0] % pair[1] for pair in pairs):
+        raise InputError(f"heads must list pairs (H, Hkv) in which Hkv divides H, such as [(32, 8)], not {heads!r}")
+    return [(pair[0], pair[1]) for pair in pairs]
+
+
+def _variants(
+    dtypes: Sequence[torch.dtype], sizes: Sequence[int], pages: Sequence[int], features: Collection[str]
+) -> list[dict[str, Any]]:
+    """Returns every format without features, each feature alone in one format, and then all together at each size."""
+    off = dict.fromkeys(_SETTING_OF_FEATURE.values(), False)
+    plain = [{"dtype": dtype, "D": size, "page": page} | off for dtype, page, size in product(dtypes, pages, sizes)]
+    latent = [
+        {"dtype": dtype, "D": LATENT_KEY_SIZE, "page": page} | off | {"latent": True}
+        for dtype, page in product(dtypes, pages)
+        if "latent" in features
+    ]
+    others = [setting for name, setting in _SETTING_OF_FEATURE.items() if name in features and name != "latent"]
+    formats = plain or latent
+    alone = [formats[at % len(formats)] | {setting: True} for at, setting in enumerate(others)]
+    together = [fields | dict.fromkeys(others, True) for fields in formats[-max(1, len(sizes)) :]]
+    latent_fp8 = [fields | {"fp8": True} for fields in latent[:1] if "fp8" in others]
+    every = [*plain, *latent, *latent_fp8, *alone, *together]
+    return [fields for at, fields in enumerate(every) if fields not in every[:at]]
+
+
+def _draw(domain: Domain, problem: Problem, rows: int, bits: Seeded) -> Case:
+    return _FILLS[problem.recipe.name](recipes.Draw(problem, domain.ordinary(problem, rows, bits), bits))
+
+
+def _special_cases(domain: Domain, problem: Problem) -> NamedCases:
+    def case(fill: recipes.Fill, name: str, shape: Shape) -> Case:
+        return fill(recipes.Draw(problem, shape, problem.bits(name)))
+
+    if "huge-cache" in problem.fields:
+        return
+    for name, shape in domain.special(problem):
+        yield name, partial(case, _FILLS[problem.recipe.name], name, shape)
+    # With an FP8 cache, correct kernels may round q and the weights to FP8 too.
+    if problem.recipe.name == "graded" and not problem.fp8:
+        yield "formula", partial(case, recipes.near_formula, "formula", domain.for_formula(problem))
+
+
+def _build(attend: Attend, problem: Problem) -> Function:
+    if "huge-cache" in problem.fields:
+        return partial(_at_the_end_of_a_huge_cache, attend)
+    return lambda *inputs: attend(as_batch(*inputs))
+
+
+def _at_the_end_of_a_huge_cache(attend: Attend, q: torch.Tensor, *inputs: Any) -> torch.Tensor:
+    """Moves the pages to where their offsets need more than 31 bits. That cache exists only on the GPU."""
+    k_cache, v_cache, page_table, *others = inputs
+    skipped = _HUGE_CACHE // k_cache[0].numel() + 1
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 3 * _HUGE_CACHE * k_cache.element_size():
+        raise LeftOut("a cache of 2^31 elements, for which the GPU has too little free memory")
+
+    def extended(cache: torch.Tensor | None) -> torch.Tensor | None:
+        if cache is None:
+            return None
+        huge = cache.new_zeros(skipped + len(cache), *cache.shape[1:])
+        huge[skipped:] = cache
+        return huge
+
+    output = attend(as_batch(q, extended(k_cache), extended(v_cache), page_table + skipped, *others))
+    torch.cuda.empty_cache()
+    return output
+
+
+def _cut(
+    inputs: Inputs, requests: torch.Tensor, tokens: torch.Tensor, first: torch.Tensor, stop: torch.Tensor
+) -> Inputs:
+    """The keys of later chunks stay in the cache, as stale slots."""
+    batch = as_batch(*inputs)
+    cached = (batch.kv_lengths - batch.query_starts.diff())[requests]
+    chunk = replace(
+        batch,
+        q=batch.q[tokens],
+        page_table=batch.page_table[requests],
+        query_starts=F.pad((stop - first).cumsum(0), (1, 0)).int(),
+        kv_lengths=(cached + stop).int(),
+    )
+    return _rebatched(as_inputs(chunk))
+
+
+def _rebatched(inputs: Inputs) -> Inputs:
+    """Returns the batch with its own greatest lengths, from which kernels choose their splits."""
+    batch = as_batch(*inputs)
+    queries, keys = int(batch.query_starts.diff().max()), int(batch.kv_lengths.max())
+    table = batch.page_table[:, : -(-keys // batch.k_cache.shape[1])].clone(memory_format=torch.contiguous_format)
+    return as_inputs(replace(batch, page_table=table, max_query_length=queries, max_kv_length=keys))

@@ -1,0 +1,257 @@
+"""Inputs to attention whose answers follow from how they are built, in time linear in the keys.
+
+Every entry of q is a power of two, so a kernel may scale q first. But for the hostile ones, the top score is near 0.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from samebits.contracts._attention import explanations
+from samebits.contracts._attention.batch import LATENT_VALUE_SIZE, AttentionBatch, as_inputs, formula
+from samebits.contracts._attention.paging import Paging, Shape
+from samebits.core.bits.seeded import Seeded, significant_bits
+from samebits.harness.answers import Answer, CorrectlyRounded, Exact, Formula, OneOf, Unchecked
+from samebits.harness.problem import Problem
+from samebits.harness.scenario import Case
+
+_FP8 = torch.float8_e4m3fn
+_HAIR = 2.0**-14  # torch's kernel for the CPU needs this much, for its approximate exp
+
+_CODE_BITS = 18  # of a key's position
+_GAP = 32  # the least by which a needle's score leads. All the other keys together then weigh under 2^-27.
+_HOSTILE_PRODUCT = 2.0**15  # q·k still fits float16, and at a scale of 1/2 the score passes the masks of -10,000
+
+_CENSUS_UNIT = 64.0  # keeps the mean over 131,072 keys a normal float16 number
+_CENSUS_SLACK = 1 / 8  # of one key, for a kernel that rounds the result of each split
+
+# A key's weight is 2^-level. ln 2 times each of these is within 0.25% of a bfloat16 number.
+_LEVELS = torch.tensor([0, 1, 2, 3, 6])
+_GRADED_SLACK = 1 / 48  # for rounded scores and weights. A scale that is 1% off moves the lightest keys by 1/28.
+_GRADED_SOFTCAP, _SOFTCAP_SLACK = 4.0, 1 / 32  # a real cap would hardly bend such small scores
+
+
+class Draw:
+    """One case in the making. `k` and `v` hold a row for each slot, as the cache stores it."""
+
+    def __init__(self, problem: Problem, shape: Shape, bits: Seeded) -> None:
+        self.problem, self.bits, self.paging = problem, bits, Paging(shape, problem.page, bits)
+        self.dtype, self.size = problem.dtype, problem.D
+        self.value_size = LATENT_VALUE_SIZE if problem.latent else problem.D
+        self.q = torch.zeros(len(self.paging.request), shape.heads, self.size)
+        self.k_shape = (len(self.paging.position), shape.kv_heads, self.size)
+        self.k_scale = (0.5, 2.0, 4.0)[int(bits.integers(0, 2, ()))] if problem.fp8 else 1.0
+        self.v_scale = (0.375, 0.75, 1.5)[int(bits.integers(0, 2, ()))] if problem.fp8 else 1.0
+        self.softcap = (30.0, 50.0)[len(shape.lengths) % 2] if problem.softcap else None
+        self.sinks: torch.Tensor | None = None
+
+    def keys_beside(self, v: torch.Tensor) -> torch.Tensor:
+        """Returns keys to be filled in. In a latent cache they are the values, so filling them in changes those."""
+        return v if self.problem.latent else torch.zeros_like(v)
+
+    def per_query_head(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Turns [T, Hkv, D] into float64 [T, H, Dv]."""
+        return tensor[..., : self.value_size].double()[:, self.paging.kv_head]
+
+    def sink_weights(self, top_score: torch.Tensor | float = 0.0) -> torch.Tensor:
+        """Returns [1 or T, H, 1]: what each head's sink adds to the sum of the weights."""
+        sinks = torch.tensor([-math.inf]) if self.sinks is None else self.sinks
+        return (sinks.double()[None, :, None] - top_score).exp()
+
+    def case(self, k: torch.Tensor, v: torch.Tensor, scale: float, answer: Answer) -> Case:
+        paging, is_fp8 = self.paging, self.problem.fp8
+        k_cache, v_cache = (x.to(_FP8 if is_fp8 else self.dtype).unflatten(0, (paging.pages, -1)) for x in (k, v))
+        batch = AttentionBatch(
+            (self.q / self.k_scale).to(self.dtype), k_cache, v_cache[..., : self.value_size],
+            paging.table.int(), paging.query_starts.int(), paging.kv_lengths.int(),
+            int(paging.query_lengths.max()), paging.max_kv_length, scale,
+            paging.shape.window, self.softcap, self.sinks,
+            torch.tensor(self.k_scale) if is_fp8 else None, torch.tensor(self.v_scale) if is_fp8 else None,
+        )  # fmt: skip
+        return Case(as_inputs(batch), answer)
+
+    def rounded(self, precise: torch.Tensor, hair: float, **options: Any) -> CorrectlyRounded:
+        return CorrectlyRounded(precise, dtype=self.dtype, hair=hair, any_zero_sign=True, **options)
+
+    def either_rounding(self, once: Answer, on_the_way: Answer) -> Answer:
+        """A sink may be the top score, and then no weight is a power of two: every kernel rounds those."""
+        if self.sinks is not None:
+            return on_the_way
+        if "on the way" not in self.problem.roundings:
+            return once
+        return OneOf("rounding", {"once": once, "on the way": on_the_way}, nested=True)
+
+    def draw_sinks(self, choices: torch.Tensor) -> None:
+        if self.problem.sinks:  # models store them in bfloat16, and some kernels take no other type
+            self.sinks = choices[self.bits.integers(0, len(choices) - 1, self.q.shape[1:2])].bfloat16().float()
+
+    def any_mantissas(self, exponents: tuple[int, int]) -> torch.Tensor:
+        """Returns a value for each element of the cache, from a table, which is quicker than drawing each."""
+        fraction = significant_bits(_FP8 if self.problem.fp8 else self.dtype)
+        table = self.bits.floats((1 << 12,), self.dtype, exponents, bits=fraction)
+        places = self.bits.words(self.k_shape, torch.int16).bitwise_and_(len(table) - 1)
+        return table.index_select(0, places.flatten().int()).view(self.k_shape)
+
+
+def _gray(position: torch.Tensor) -> torch.Tensor:
+    """Returns codes in which neighbours differ in a single bit."""
+    return position ^ (position >> 1)
+
+
+def _signs(codes: torch.Tensor) -> torch.Tensor:
+    """Returns each code's bits as 1 and -1, along a new last axis."""
+    raw = codes.int().numpy()[..., None].view(np.uint8)
+    return torch.from_numpy(np.unpackbits(raw, axis=-1, count=_CODE_BITS, bitorder="little")).float() * 2 - 1
+
+
+def needle(draw: Draw, hostile: bool = False) -> Case:
+    """Each key holds a code of its position, and each query that of one visible key, whose value is the answer.
+
+    Half the queries seek the first or the last key that they see. For those, the hidden key just beyond scores higher.
+    With `hostile`, all of a query's scores are far below zero or far above.
+    """
+    paging, bits, shape = draw.paging, draw.bits, draw.q.shape[:2]
+    first, last, kind = paging.first[:, None], paging.last[:, None], bits.integers(0, 3, shape)
+    anywhere = first + bits.integers(0, 1 << 40, shape) % (last - first + 1)
+    target = torch.where(kind == 0, last, torch.where(kind == 1, first, anywhere))
+    beyond = torch.where(kind == 0, last + 1, torch.where(kind == 1, (first - 1).clamp(min=0), target))
+    lure = (_signs(_gray(target) ^ _gray(beyond)) + 1) / 2
+    # Each family and key head has its own code, so keys from the wrong page or head do not fit.
+    salts = bits.integers(0, (1 << _CODE_BITS) - 1, (len(paging.kv_lengths), paging.shape.kv_heads))
+    slots = paging.slots(paging.request[:, None], target)
+
+    # In units, a bit that matches gives 2 and any other -2. The lure's bit gives it 1, and the target -1.
+    scale = 0.5 if hostile else draw.size**-0.5
+    unit = 256.0 if hostile else 2.0 ** math.ceil(math.log2(_GAP / 2 / scale))
+    top = _HOSTILE_PRODUCT * bits.signs((*shape, 1)) * hostile
+    sought = _signs(_gray(target) ^ salts[paging.family[slots], paging.kv_head]) * (2 - 3 * lure)
+    rest = 3 * lure.sum(dim=2, keepdim=True) - 4  # with the -32 beside it, this brings the target to 0
+    columns = bits.permutation(draw.size)[: _CODE_BITS + 3]
+    draw.q[..., columns] = torch.cat(
+        [sought * unit / 16, rest * unit / 16, torch.full_like(rest, -unit / 8), top / 256], 2
+    )
+
+    is_wide = hostile and not draw.problem.fp8
+    v = draw.any_mantissas(((-10, 13) if draw.dtype is torch.float16 else (-24, 24)) if is_wide else (-3, 2))
+    k, codes = draw.keys_beside(v), 16 * _signs(_gray(paging.position)[:, None] ^ salts[paging.family])
+    k[..., columns] = torch.cat([codes, torch.tensor([16.0, 256, 256]).expand(*codes.shape[:2], 3)], 2).to(k.dtype)
+
+    draw.draw_sinks(torch.tensor([0, -64]))  # a half of the weight, or none of it
+    share = draw.v_scale / (1 + draw.sink_weights(top.double() * scale))
+    sought_values = v[slots, paging.kv_head, : draw.value_size]
+    explain = partial(explanations.wrong_key, paging, v[..., : draw.value_size], slots, share.expand(*shape, 1))
+    if hostile or draw.dtype is torch.float32:  # a score of 2^14 has only 9 bits left for its fraction
+        hair = 2.0**-7 if hostile else 2.0**-10
+        return draw.case(k, v, scale, draw.rounded(sought_values.double() * share, hair, explain=explain))
+    expected = (sought_values.float() * share.float()).to(draw.dtype)
+    return draw.case(k, v, scale, Exact(expected, explain=explain, any_zero_sign=True))
+
+
+def census(draw: Draw, saturated: bool = False) -> Case:
+    """All scores are equal, and each value is a row of random bits less the row of the key before it.
+
+    So the sum over any run of keys is -1, 0 or 1 in each column, and one key lost shows as clearly among 131,072 as
+    among two. With `saturated`, the scores are equal only because they are all far beyond the softcap.
+    """
+    paging, bits = draw.paging, draw.bits
+    marks = bits.words(draw.k_shape, torch.int8).bitwise_and_(1)
+    v = (marks - marks[paging.previous_slot]).to(draw.dtype).mul_(_CENSUS_UNIT)
+    k, top = draw.keys_beside(v), torch.zeros(())
+    k[..., -1] = bits.integers(1, 7, k.shape[:2]) * 16
+    if saturated and draw.softcap:
+        draw.q[..., -1] = 128 * (signs := bits.signs(draw.q.shape[:2]))
+        top = draw.softcap * signs[..., None].double()
+    draw.draw_sinks(torch.arange(-1, 13) * math.log(2))
+
+    before = paging.previous_slot[paging.slots(paging.request, paging.first)]
+    sums = draw.per_query_head(marks[paging.slots(paging.request, paging.last)] - marks[before])
+    total = (paging.last - paging.first + 1)[:, None, None] + draw.sink_weights(top)
+    one_key = (_CENSUS_UNIT * draw.v_scale / total).expand(*sums.shape[:2], 1)
+    explain = partial(explanations.miscounted_keys, paging, marks[..., : draw.value_size], one_key)
+    answer = partial(draw.rounded, sums * one_key, explain=explain)
+    once = answer(4 * _HAIR, magnitude=one_key)
+    slack = (2.0**-7 + (paging.last - paging.first)[:, None, None] * 2.0**-10).clamp(max=_CENSUS_SLACK)
+    on_the_way = answer(1.0, magnitude=one_key * (slack + 2.0**-7))
+    return draw.case(k, v, 0.5 if saturated else draw.size**-0.5, draw.either_rounding(once, on_the_way))
+
+
+def hostile(draw: Draw) -> Case:
+    return census(draw, saturated=True) if draw.softcap else needle(draw, hostile=True)
+
+
+def graded(draw: Draw) -> Case:
+    """Weights are powers of two, and each column of the values is filled by the keys of one weight alone.
+
+    The heaviest weight changes along a request, so tiles and splits must be rescaled to each other.
+    """
+    paging, bits, (slots, kv_heads, size) = draw.paging, draw.bits, draw.k_shape
+    run = max(8, paging.max_kv_length // 7)
+    lightest = bits.integers(0, 3, (paging.max_kv_length // run + paging.page_size + 1, kv_heads))
+    grade = bits.integers(0, len(_LEVELS) - 1, (slots, kv_heads)).maximum(lightest[paging.position // run])
+    filled = (torch.arange(size) % len(_LEVELS) == torch.arange(len(_LEVELS))[:, None]).to(torch.int8)[grade]
+    v = (bits.words(draw.k_shape, torch.int8).bitwise_and_(3) * filled).to(draw.dtype).mul_(16)
+    k, column = draw.keys_beside(v), int(bits.integers(0, size - 1, ()))
+    k[..., column], draw.q[..., column] = _LEVELS[grade].to(k.dtype), -8.0
+    scores = -math.log(2) * _LEVELS[grade].double()
+    if draw.softcap:
+        draw.softcap = _GRADED_SOFTCAP
+        scores = draw.softcap * torch.tanh(scores / draw.softcap)
+    draw.draw_sinks(torch.arange(-2, 7) * math.log(2))
+
+    weights = scores.exp()[..., None]
+    sums = _sums_over_visible_keys(paging, torch.cat([v[..., : draw.value_size] * weights, weights], dim=2))
+    total = draw.per_query_head(sums[..., -1:]) + draw.sink_weights()
+    precise = draw.per_query_head(sums[..., :-1]).mul_(draw.v_scale / total)
+    answer = partial(draw.rounded, precise, explain=partial(explanations.wrong_weights, paging, precise, _LEVELS))
+    # Weights that were divided by their sum and rounded to float16 may be subnormal.
+    magnitude = precise * (1 + total / 2**13) if draw.dtype is torch.float16 else None
+    on_the_way = answer(_SOFTCAP_SLACK if draw.softcap else _GRADED_SLACK, magnitude=magnitude)
+    return draw.case(
+        k, v, math.log(2) / 8, on_the_way if draw.softcap else draw.either_rounding(answer(_HAIR), on_the_way)
+    )
+
+
+def _sums_over_visible_keys(paging: Paging, terms: torch.Tensor) -> torch.Tensor:
+    """Turns terms for each slot into their sum for each query token."""
+    sums = []
+    for request, (queries, keys) in enumerate(paging.shape.lengths):
+        tokens = slice(start := int(paging.query_starts[request]), start + queries)
+        lowest = int(paging.first[start])
+        running = terms.index_select(0, paging.slots(request, torch.arange(lowest - 1, keys).clamp_(min=0)))
+        running[0] = 0
+        np.cumsum(running.numpy(), axis=0, out=running.numpy())  # torch's is slow along the first axis
+        sums.append(running[paging.last[tokens] + 1 - lowest] - running[paging.first[tokens] - lowest])
+    return torch.cat(sums)
+
+
+def _random(draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
+    draw.q = draw.bits.uniform(draw.q.shape, torch.float32, bound=4)
+    draw.draw_sinks(draw.bits.uniform((64,), torch.float32, bound=4))
+    v = draw.bits.uniform(draw.k_shape, draw.dtype)
+    return v if draw.problem.latent else draw.bits.uniform(draw.k_shape, draw.dtype), v
+
+
+def near_formula(draw: Draw) -> Case:
+    """Random inputs, in which every bit of q and k counts."""
+    k, v = _random(draw)
+    explain = partial(explanations.which_query, draw.paging)
+    return draw.case(k, v, draw.size**-0.5, Formula(formula, explain=explain, any_zero_sign=True))
+
+
+def order(draw: Draw) -> Case:
+    """Random inputs, with pairs of equal keys whose large values cancel. What is left shows the order of summation."""
+    k, v = _random(draw)
+    pairs = torch.arange(0, len(k) - 1, 16)
+    k[pairs + 1] = k[pairs]
+    if not draw.problem.latent:
+        v[pairs], v[pairs + 1] = 256, -256
+    return draw.case(k, v, draw.size**-0.5, Unchecked(any_zero_sign=True))
+
+
+Fill = Callable[[Draw], Case]

@@ -1,0 +1,143 @@
+"""The lengths and heads at which attention is tried."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+from samebits.contracts._attention.paging import Lengths, Shape
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.problem import Problem
+
+# The most keys of each request of an ordinary batch, in turn, and the queries of a mixed one.
+_CAPACITIES, _CAPACITIES_FOR_ORDER = (300, 40, 17, 70, 33, 130, 20, 9), (1100, 300, 2100, 70, 530, 130, 40, 260)
+_MIXED, _MIXED_FOR_ORDER = (1, 19, 4, 1, 1, 2, 1, 9), (1, 131, 1, 70, 1, 4, 1, 1)
+_MOST_REQUESTS_IN_PARTS = 24  # a larger batch is there for its size, and not for its lengths
+_LATENT_QUERIES = 33  # each of its tokens has the outputs of a dozen ordinary ones
+
+
+def _around(*edges: int) -> list[int]:
+    return sorted({edge + step for edge in edges for step in (-1, 0, 1)} - {0})
+
+
+def _decode(keys: Sequence[int]) -> Lengths:
+    return [(1, count) for count in keys]
+
+
+@dataclass(frozen=True)
+class Domain:
+    """What a kernel supports besides its variants. The first heads and the first window are the usual ones."""
+
+    heads: Sequence[tuple[int, int]]
+    windows: Sequence[int]
+    max_query_length: int
+    max_kv_length: int
+
+    def ordinary(self, problem: Problem, rows: int, bits: Seeded) -> Shape:
+        """Returns a batch whose tensors' shapes depend on `rows` alone: a decode, drafts or a mixed batch."""
+        if problem.recipe.shows_order:
+            capacities, queries = _CAPACITIES_FOR_ORDER, _MIXED_FOR_ORDER
+        else:
+            capacities, queries = _CAPACITIES, ((3,), (1,), _MIXED)[rows % 3]
+        largest = [(queries[at % len(queries)], capacities[at % len(capacities)]) for at in range(rows)]
+        shape = self._shape(problem, [largest[at] for at in bits.permutation(rows).tolist()])
+        least = 6 if problem.recipe.shows_order else 0  # eighths of the capacity
+        eighths = bits.integers(least << 8, 8 << 8, (rows,)).tolist()
+        lengths = [(q, max(q, most * share >> 11)) for (q, most), share in zip(shape.lengths, eighths, strict=True)]
+        return replace(shape, lengths=lengths, capacities=[most for _, most in shape.lengths])
+
+    def special(self, problem: Problem) -> Iterator[tuple[str, Shape]]:
+        """Yields the named batches of a problem, in parts if the kernel takes fewer requests, and without repeats."""
+        seen = []
+        for name, whole in self._special(problem):
+            rows = problem.nearest_rows(len(whole.lengths))
+            starts = range(0, min(len(whole.lengths), _MOST_REQUESTS_IN_PARTS), rows)
+            for start in starts:
+                shape = replace(whole, lengths=list(islice(cycle(whole.lengths), start, start + rows)))
+                if shape not in seen:
+                    seen.append(shape)
+                    yield name + f"-from-{start}" * (start > 0), shape
+
+    def for_formula(self, problem: Problem) -> Shape:
+        lengths = islice(cycle([(20, 20), (1, 150), (4, 67)]), problem.nearest_rows(3))
+        return self._shape(problem, list(lengths))
+
+    def _special(self, problem: Problem) -> Iterator[tuple[str, Shape]]:
+        windows = self.windows if problem.window else ()
+        for name, lengths in _short_batches(problem):
+            yield name, self._shape(problem, lengths)
+        for window in windows:
+            near = [(queries, max(keys, queries)) for queries in (1, 4) for keys in _around(window)]
+            yield (
+                f"window{window}-decode",
+                self._shape(problem, _decode(_around(window, 2 * window + 17)), window=window),
+            )
+            yield f"window{window}-mixed", self._shape(problem, [*near, (67, window + 80)], window=window)
+        for heads in self._heads(problem)[1:]:
+            name = "heads{}x{}".format(*heads)
+            yield f"{name}-decode", self._shape(problem, _decode([530 if heads[1] <= 4 else 130, 17]), heads)
+            yield f"{name}-mixed", self._shape(problem, [(18, 18), (1, 40), (3, 66)], heads)
+        for turn, (name, lengths) in enumerate(_long_batches(problem)):
+            window = sorted(windows)[-1 - turn % 2 * (len(windows) > 1)] if windows else None
+            yield name, replace(self._shape(problem, lengths, window=window), shares_most=True)
+
+    def _heads(self, problem: Problem) -> list[tuple[int, int]]:
+        return [pair for pair in self.heads if pair[1] == 1] or [(16, 1)] if problem.latent else list(self.heads)
+
+    def _shape(
+        self, problem: Problem, lengths: Lengths, heads: tuple[int, int] | None = None, window: int | None = None
+    ) -> Shape:
+        """Returns the batch, with its lengths cut down to what the kernel supports."""
+        most = min(self.max_query_length, self.max_kv_length, _LATENT_QUERIES if problem.latent else 1 << 30)
+        return Shape(
+            [(min(queries, most), min(keys, self.max_kv_length)) for queries, keys in lengths],
+            *(heads or self._heads(problem)[0]),
+            (window or self.windows[0]) if problem.window else None,
+        )
+
+
+def _short_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
+    page = problem.page
+    yield "one-token", [(1, 1)]
+    yield "decode-to-129", _decode(_around(2, 8, 16, 32, 48, 64, 96, 128))
+    yield (
+        "page-edges",
+        [(queries, max(keys, queries)) for queries in (1, 2) for keys in _around(page, 2 * page, 3 * page)],
+    )
+    yield "prefill-to-65", [(count, count) for count in (2, *_around(16, 32, 64))]
+    yield "drafts-of-4", [(4, keys) for keys in (4, 5, 17, 18, 19, 33, 34, 35, 36, 65, 67, 129, 130, 257, 258, 515)]
+    yield (
+        "drafts-of-2-to-9",
+        [(queries, 2**power + 1) for queries, power in zip(range(2, 10), (9, 8, 7, 6, 5, 4, 8, 7), strict=True)],
+    )
+    yield "prefill-129", [(129, 129)]
+    yield "decode-to-1025", _decode(_around(192, 256, 512, 1024))
+    yield "mixed", [(5, 1030), (33, 97), (1, 1), (64, 320), (1, 40), (17, 49), (16, 16)]
+
+
+def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
+    """The first variant gets them all. The others get those that are not costly, and share out the rest."""
+    on_gpu, recipe, (number, variants) = problem.device.type == "cuda", problem.recipe.name, problem.turn
+    # Needles and the census find the keys, at any length. The other two weigh them.
+    finds_keys = recipe in ("needle", "census")
+    longest = (17 if on_gpu else 15) - 2 * (not finds_keys) - 2 * problem.latent
+    yield "empty-splits", [(1, 2049), (1, 1), (1, 2), (1, 33)]
+    costly: list[tuple[str, Lengths]] = [
+        ("many-decodes", _decode([1 + at * 7 % 40 for at in range(1025 if on_gpu and finds_keys else 129)])),
+        ("many-mixed", [(1 + at % 3, 3 + at * 7 % 40) for at in range(257 if finds_keys else 65)]),
+        ("prefill-to-257", [(count, count) for count in (127, 128, 255, 256, 257)]),
+        ("chunk-of-513", [(513, 1100)]),
+        ("drafts-at-4097", [(4, 4097), (8, 2050), (4, 33)]),
+    ]
+    if finds_keys:
+        costly += [(f"prefill-{count}", [(count, count)]) for count in (1025, 2049, *[4097] * on_gpu)]
+        costly += [("prefill-8193", [(8193, 8193)])] * (on_gpu and recipe == "needle")
+        costly += [("chunk-of-a-long-prompt", [(1, 40), (130, 2 ** (longest - 2) + 67)])]
+    for power in range(11, longest + 1):
+        keys = [count for count in _around(2**power) if count <= 1 << 17]
+        if recipe == "census" or power <= 12:
+            costly.append((f"decode-around-{2**power}", _decode([*keys, 3])))
+        if power > 12 or finds_keys:
+            costly.append((f"decode-{keys[-1]}", _decode(keys[-1:])))
+    yield from costly if number == 0 else costly[(number - 1) % (step := min(4, max(2, variants - 1))) :: step]
