@@ -21,7 +21,8 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 
 from samebits import Result
 from samebits.core.bits.seeded import Seeded
-from samebits.jobs.verify.architecture import Architecture
+from samebits.core.files.model_files import ModelFiles, open_model
+from samebits.jobs.verify.architecture import Architecture, built
 from samebits.jobs.verify.verification import verify
 
 # The scheme, and how many steps of noise the weights get before they are rounded, as error compensation gives them.
@@ -60,10 +61,10 @@ def compressed(weight: torch.Tensor, scheme: QuantizationScheme, noise: float) -
 
 def write(folder: Path, config: transformers.PreTrainedConfig, case: str | None) -> None:
     """Writes the dense model, or its quantized checkpoint. Matrices of one shape are alike, which saves time."""
-    folder.mkdir()
+    config.save_pretrained(folder)
     settings, scheme = config.to_dict(), case and preset_name_to_scheme(CASES[case][0], ["Linear"])
     made, shards = {}, {}
-    for name, shape in Architecture(settings).shapes.items():
+    for name, shape in Architecture(ModelFiles("", None, folder, settings, {})).shapes.items():
         is_quantized = bool(scheme) and name.endswith("_proj.weight")
         if (shape, is_quantized) not in made:
             weight = (0.02 * bell(str(shape), shape)).bfloat16()
@@ -109,7 +110,7 @@ def report_on(work: str, checkpoint: str, source: str) -> None:
     def resident(field: str) -> float:
         return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
-    Architecture(json.loads(Path(source, "config.json").read_text()))
+    built(open_model(source))
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, start, cpu = resident("VmRSS"), time.perf_counter(), time.process_time()
     globals()[work](Path(checkpoint), Path(source))

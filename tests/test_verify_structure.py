@@ -22,7 +22,7 @@ EDITS = {
     ),
     "one layer of two": (lambda c: c.update(num_hidden_layers=1), "no place for model.layers.1"),
     "three layers of two": (lambda c: c.update(num_hidden_layers=3), "lack model.layers.2"),
-    "a billion layers": (lambda c: c.update(num_hidden_layers=10**9), "more than there are tensors"),
+    "a billion layers": (lambda c: c.update(num_hidden_layers=10**9), "lack layer 2"),
     "tied embeddings that are not": (lambda c: c.update(tie_word_embeddings=True), "ties lm_head.weight"),
     "another vocabulary": (lambda c: c.update(vocab_size=33), "asks for [33, 128]"),
     "another MLP": (lambda c: c.update(intermediate_size=384), "asks for"),
@@ -57,6 +57,8 @@ def test_lost_and_surplus_experts():
     assert_fails(verified(model.without(r"layers\.1\.mlp\.experts\.[12]\.")), "lack model.layers.1.mlp.experts.1")
     model.config |= {name: 2 for name in ("num_experts", "num_local_experts") if name in model.config}
     assert_fails(verified(model), "no place for model.layers.0.mlp.experts.2")
+    model.config |= {name: 10**9 for name in ("num_experts", "num_local_experts") if name in model.config}
+    assert_fails(verified(model), "more than there are tensors")
 
 
 def test_a_tied_head_may_be_stored_or_not_but_an_untied_one_must_be():

@@ -72,7 +72,7 @@ class Comparison:
         for module in sorted(checkpoint.keys() - set(matrices)):
             yield outcome_of(AGAINST, module, "the source has no such matrix")
         padded = {(len(places), size) for size, places in self._unpadded.values()}
-        changed, doubtful = changed_settings(checkpoint.files.config, self._model.config, padded)
+        changed, doubtful = changed_settings(checkpoint.files, self._model, self._architecture, padded)
         if self._is_untied_without_a_head():
             changed.append("tie_word_embeddings is False, and the source's head is its embeddings: none is stored")
         doubt = doubtful and "\n".join([*doubtful, "samebits does not know this architecture's defaults"])

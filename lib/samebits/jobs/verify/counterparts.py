@@ -22,9 +22,11 @@ def counterparts(checkpoint: Checkpoint, model: ModelFiles, architecture: Archit
     ours = {*checkpoint.dense, *(f"{module}.weight" for module in checkpoint)}
     theirs = unstacked(model.tensors, model.config.get("model_type"))
     if architecture:
+        architecture.learn(theirs)
         stored_as = {architecture.name_of(name): name for name in ours}
         others = architecture.renamed({name: theirs.pop(name) for name in theirs.keys() - ours})
         theirs |= {stored_as.get(name, name): tensor for name, tensor in others.items()}
+        architecture.learn(theirs)
         for module in checkpoint:  # GPT-2 keeps [K, N]
             tensor = theirs.get(f"{module}.weight")
             if isinstance(tensor, StoredTensor) and "Conv1D" in (architecture.classes(module) or ()):

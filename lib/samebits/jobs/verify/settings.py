@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from typing import Any
 
-from samebits.jobs.verify.architecture import UnknownArchitecture, resolved_config
+from samebits.core.files.model_files import ModelFiles
+from samebits.jobs.verify.architecture import Architecture, UnknownArchitecture, built
 
 # Whether the head is tied is left to the tensors, since a quantizer may store a copy of it.
 _HARMLESS = re.compile(
@@ -32,16 +34,18 @@ _PLAIN_ROTARY = {"rope_type": "default", "factor": 1, "partial_rotary_factor": 1
 
 
 def changed_settings(
-    config: dict[str, Any], source: dict[str, Any], padded: Container[tuple[int, int]] = ()
+    files: ModelFiles, source: ModelFiles, architecture: Architecture | None, padded: Container[tuple[int, int]]
 ) -> tuple[list[str], list[str]]:
     """Returns the settings that differ, and those that may: the source leaves them to a default that is unknown.
 
     `padded` holds the sizes of the source's MLPs that were padded, each with the size that it was padded to.
     """
-    try:
-        (held, declared), (wanted, _) = _resolved(config), _resolved(source)
-    except UnknownArchitecture:
-        held, wanted, declared = dict(_flattened(config)), dict(_flattened(source)), None
+    configs, declared = [files.config, source.config], None
+    with suppress(UnknownArchitecture):
+        if architecture:
+            configs = [model.config.to_dict() for model in (architecture.model, built(source))]
+            declared = set(_declared(architecture.model.config))
+    held, wanted = (dict(_flattened(config)) for config in configs)
     changed: list[str] = []
     doubtful: list[str] = []
     for name in sorted(held.keys() | wanted.keys()):
@@ -75,12 +79,6 @@ def _is_moot(name: str, held: dict[str, Any], wanted: dict[str, Any], is_declare
     side = wanted if held.get(name) is None else held
     is_copy = side[name] == held.get(twin) == wanted.get(twin) and not (is_declared and name.startswith("text_config."))
     return is_copy or last == "architectures" or (not is_declared and _LEFT_OVER.fullmatch(last) is not None)
-
-
-def _resolved(config: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """Returns all settings, and the names of those that transformers declares for the model."""
-    resolved = resolved_config(config)
-    return dict(_flattened(resolved.to_dict() | {"model_type": config.get("model_type")})), set(_declared(resolved))
 
 
 def _declared(config: Any, prefix: str = "") -> Iterator[str]:

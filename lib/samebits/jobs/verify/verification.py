@@ -17,7 +17,7 @@ from samebits.inference.bundles.reading import BundleReader
 from samebits.inference.checkpoints.configs import quantization_settings, read_format
 from samebits.inference.checkpoints.formats import Checkpoint
 from samebits.jobs.verify.against import Comparison
-from samebits.jobs.verify.architecture import MAX_PARTS, Architecture, UnknownArchitecture, largest_count
+from samebits.jobs.verify.architecture import Architecture, UnknownArchitecture
 from samebits.jobs.verify.bundle import bundle_outcomes
 from samebits.jobs.verify.completeness import fit_to_architecture, fit_to_unknown_architecture
 from samebits.jobs.verify.hashes import hash_outcomes, known_digests
@@ -74,11 +74,9 @@ def verify(
 def _read_foreign(result: Result, folder: Path, source: ModelFiles | None, device: str) -> Checks:
     checkpoint = Checkpoint(open_model(folder))
     files, architecture, unknown = checkpoint.files, None, None
-    count, setting = max(largest_count(model.config) for model in (files, source or files))
-    if count > max(MAX_PARTS, len(checkpoint) + len(checkpoint.dense)):
-        raise DamagedData(f"config.json has {count:,} as its {setting}, which is more than there are tensors")
     try:
-        architecture = Architecture(files.config)
+        architecture = Architecture(files)
+        architecture.learn([*checkpoint.dense, *(f"{module}.weight" for module in checkpoint)])
     except UnknownArchitecture as error:
         unknown = f"its architecture is unknown ({error}), so only --against can tell which tensors must be there"
     structure, digests = Structure(checkpoint, architecture), known_digests(files)
