@@ -77,10 +77,19 @@ def test_a_tied_head_may_be_stored_or_not_but_an_untied_one_must_be():
     assert list(causes(verified(tied_by_mistake, llama()))) == ["lm_head.weight"]
 
 
+def test_flan_t5_keeps_a_head_of_its_own():
+    model = compressed(tiny_model("T5ForConditionalGeneration", d_ff=128), dense="shared|embed|lm_head|relative")
+    model.tensors["lm_head.weight"] = model.tensors["shared.weight"].flip(0)
+    model.config["tie_word_embeddings"] = False
+    assert verified(model)
+    assert_fails(verified(model.without("lm_head")), "lack lm_head")
+
+
 def test_tensors_that_no_model_loads():
     model, layer = llama("W4A16").copy(), "model.layers.0.self_attn"
     model.tensors |= {f"{layer}.rotary_emb.inv_freq": torch.ones(32), f"{layer}.q_proj.bias": torch.zeros(128)}
     model.tensors |= {"mtp.fc.weight": torch.ones(4, 4), "model.layers.2.mlp.up_proj.weight": torch.ones(4, 4)}
+    model.tensors["value_head.weight"] = torch.ones(1, 128)
     model.config["num_nextn_predict_layers"] = 1
     assert verified(model)
     model.tensors[f"{layer}.q_norm.weight"] = torch.ones(64)

@@ -55,6 +55,8 @@ class Architecture:
         self.shapes = {name: tensor.shape for name, tensor in unstacked(self._stacked, self._model_type).items()}
         self.modules = {name: type(module) for name, module in model.named_modules(remove_duplicate=False)}
         self.tied: dict[str, str] = dict(model.all_tied_weights_keys)  # each copy's original
+        if files.config.get("tie_word_embeddings") is False:  # T5's class ties its head whatever the config says
+            self.tied.pop("lm_head.weight", None)
         self._optional = _any_of(getattr(model, "_keys_to_ignore_on_load_missing", None))
         self._unused = _any_of(getattr(model, "_keys_to_ignore_on_load_unexpected", None))
         self._names = {name: name for name in self.shapes}

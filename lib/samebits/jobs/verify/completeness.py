@@ -62,7 +62,8 @@ def fit_to_architecture(
     ]
     surplus = {name for name in extra if _has_no_place(name, architecture)}
     # A part that the model lacks altogether, such as another task's head, is never loaded.
-    unplaced = [n for n in extra if n not in surplus and (missing or (block_of(n) or "?")[:-1] in architecture.modules)]
+    blocks = {f"{module}." for module in architecture.modules}
+    unplaced = [name for name in extra if name not in surplus and (missing or block_of(name) in blocks)]
     sizes = sum(math.prod(wanted[name]) for name in missing), sum(math.prod(held[name] or (0,)) for name in unplaced)
     if unplaced and ("auto_map" in config or sizes[0] == sizes[1]):
         missing, misshapen = [], []  # this is another implementation's layout, of which transformers says nothing
