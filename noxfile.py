@@ -45,7 +45,7 @@ def card(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """The main job on the solo card, with vLLM. Without a GPU it is incomplete."""
+    """The main job with vLLM, and with the GPU to itself. Without a GPU it is incomplete."""
     if session.venv_backend != "none" and "--no-vllm" not in session.posargs and shutil.which("nvidia-smi"):
         session.install(VLLM, "--editable", ".")  # with the torch that vLLM was built for
     else:
@@ -55,7 +55,7 @@ def gpu(session: nox.Session) -> None:
 
 @nox.session
 def nightly(session: nox.Session) -> None:
-    """The regression gate, against the published baseline of this card model."""
+    """The regression gate, against the published baseline of this GPU model."""
     install(session)
     run_samebits(session, "bench", "--baselines", "reports/published/baselines", "--out", "reports/nightly")
 

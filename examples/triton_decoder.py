@@ -31,5 +31,5 @@ def decode(weight):
     return dense
 
 
-# Triton's interpreter does not round to bfloat16 as a card does.
+# Triton's interpreter does not round to bfloat16 as a GPU does.
 decoder = contracts.int4_dequantize(decode, dtypes=(torch.float16,), group_sizes=(32, 128), claims={"graph"})

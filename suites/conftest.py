@@ -97,7 +97,7 @@ def agrees(record: Callable[..., None]) -> Callable[..., None]:
 
 
 class _MeasuredTime:
-    """A clock that advances by what the measurements report, so that pytest-benchmark records the card's time."""
+    """A clock that advances by what the measurements report, so that pytest-benchmark records the GPU's time."""
 
     now = 0.0
 

@@ -3,7 +3,14 @@
 import torch
 
 from samebits.core.bits.seeded import Seeded
-from samebits.jobs.capture.records import Manifest, SequenceData, SequenceInfo, Target, tapped_positions, tokens_digest
+from samebits.jobs.capture.records import (
+    CaptureManifest,
+    SequenceData,
+    SequenceInfo,
+    Target,
+    tapped_positions,
+    tokens_digest,
+)
 from samebits.jobs.capture.store import write_capture
 
 
@@ -36,6 +43,8 @@ def sampled(p, number, generated, gen_start=3, top_ids=4, taps=False, **labels):
 
 def write(folder, size, sequences, shard_bytes=1, top_ids=4, taps=False):
     target = Target(name="chain", revision=None, dtype="float64", vocab_size=size, tokenizer=None)
-    manifest = Manifest(target=target, temperature=1.0, seed=0, top_ids=top_ids, tap_layers=(0,) * taps, shards=())
+    manifest = CaptureManifest(
+        target=target, temperature=1.0, seed=0, top_ids=top_ids, tap_layers=(0,) * taps, shards=()
+    )
     write_capture(folder, manifest, sequences, shard_bytes)
     return folder

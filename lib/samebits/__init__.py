@@ -1,9 +1,9 @@
-"""samebits: does this code, on this card, give exactly the bytes it should?"""
+"""samebits: does this code, on this GPU, give exactly the bytes it should?"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # Loaded on first use: pytest imports this package in everyone's runs, and torch is slow to import.
 _NAMES_BY_MODULE = {

@@ -30,11 +30,11 @@ def card(
 ) -> None:
     """Run the shipped suites on this machine, and leave a receipt."""
     with judging("card", "not yet chosen", out, "checking") as run:
-        from samebits.jobs.card.job import Selection, check_machine
+        from samebits.jobs.card.job import ChosenChecks, check_machine
         from samebits.jobs.guard.solo import Guard
         from samebits.jobs.receipt.page import soak_totals
 
-        selection = Selection(markers or [], keyword, only, vllm, soak, shared)
+        selection = ChosenChecks(markers or [], keyword, only, vllm, soak, shared)
         check_machine(run, Guard.configured(config, lock_fd, shared), device, selection, timeout)
         if totals := soak_totals(outcome.facts for outcome in run.result.outcomes):
             memory = f"{totals['bytes_held'] / 2**30:,.1f} GiB of memory"

@@ -12,7 +12,7 @@ from samebits.cli import options
 from samebits.cli.terminal import progress_bar, refusing_bad_input, say
 
 
-class Format(StrEnum):
+class OutputFormat(StrEnum):
     bundle = "bundle"
     compressed_tensors = "compressed-tensors"
 
@@ -21,8 +21,8 @@ def pack(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face name.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     format_: Annotated[
-        Format, typer.Option("--format", help="The projections alone, or a whole checkpoint with its tokenizer.")
-    ] = Format.bundle,
+        OutputFormat, typer.Option("--format", help="The projections alone, or a whole checkpoint with its tokenizer.")
+    ] = OutputFormat.bundle,
     component: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The input scalings from your own calibration.")
     ] = None,
@@ -39,7 +39,7 @@ def pack(
             from samebits.core.machine.devices import usable_device
             from samebits.jobs.pack import pack_bundle, pack_checkpoint
 
-            (pack_bundle if format_ is Format.bundle else pack_checkpoint)(
+            (pack_bundle if format_ is OutputFormat.bundle else pack_checkpoint)(
                 model, out, component, say, group_size=group_size, dtype=dtype, revision=revision,
                 device=usable_device(device), progress=progress,
             )  # fmt: skip

@@ -58,5 +58,5 @@ if ATTENTION_IS_SUPPLIED:
     _cpu_ops.cpu_attention_with_kv_cache = _attend
 
 
-class Worker(CPUWorker):
+class TorchAttentionWorker(CPUWorker):
     supplies_attention = ATTENTION_IS_SUPPLIED

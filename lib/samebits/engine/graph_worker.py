@@ -32,7 +32,7 @@ class SiteCopies:
             buffer.fill_(torch.nan)
 
 
-class Worker(GpuWorker):
+class ProbedGraphWorker(GpuWorker):
     def load_model(self, *arguments: Any, **options: Any) -> None:
         super().load_model(*arguments, **options)
         self.site_copies = SiteCopies(self.vllm_config.additional_config[GRAPH_TOKENS])

@@ -62,14 +62,17 @@ def running_engine(
         "async_scheduling": False, "max_model_len": 256, "max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 27,
     }  # fmt: skip
     if device == "cpu":
-        settings |= {"worker_cls": "samebits.engine.cpu_worker.Worker", "compilation_config": {"custom_ops": ["none"]}}
+        settings |= {
+            "worker_cls": "samebits.engine.cpu_worker.TorchAttentionWorker",
+            "compilation_config": {"custom_ops": ["none"]},
+        }
     else:
         # vLLM refuses to start unless this share of the GPU is free, though the cache's size is given.
         settings |= {"gpu_memory_utilization": 0.02, **_available_kernels()}
     if graph_sizes:
         graphs = {"mode": 0, "cudagraph_mode": "FULL_AND_PIECEWISE"}
         settings |= {
-            "worker_cls": "samebits.engine.graph_worker.Worker",
+            "worker_cls": "samebits.engine.graph_worker.ProbedGraphWorker",
             "additional_config": {GRAPH_TOKENS: max(graph_sizes)},
             "compilation_config": graphs | {"cudagraph_capture_sizes": sorted(graph_sizes)},
         }

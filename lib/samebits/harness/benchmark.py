@@ -13,7 +13,7 @@ from samebits.core.bits.trees import leaves, tensors_in
 from samebits.core.errors import InputError
 from samebits.core.timing import EagerTimer, GraphTimer, Measurement, copies_to_outgrow_the_cache
 from samebits.harness.answers import Unchecked
-from samebits.harness.answers.exact import Reference
+from samebits.harness.answers.exact import ReferenceBytes
 from samebits.harness.rig import Rig
 from samebits.harness.scenario import Function, Purpose
 from samebits.harness.subject import Subject
@@ -109,7 +109,7 @@ class Setup:
             rig.require_right(actual, replace(case, answer=rig.scenario.reference))
         if case.answer is None or isinstance(case.answer, Unchecked):
             rig.require_same(actual, self._first_answer, "the timed call gave other bytes than a first, untimed one")
-        elif not isinstance(case.answer, Reference):
+        elif not isinstance(case.answer, ReferenceBytes):
             rig.require_right(actual, case)
 
     def floor_seconds(self) -> float:

@@ -11,7 +11,7 @@ import torch
 
 from samebits.core.bits.seeded import Seeded
 from samebits.core.bits.trees import leaves
-from samebits.harness.answers.exact import Reference
+from samebits.harness.answers.exact import ReferenceBytes
 from samebits.harness.answers.formula import Formula
 from samebits.harness.batch_layout import BatchLayout, RowAxis, leaves_of
 from samebits.harness.rig import Rig
@@ -70,7 +70,7 @@ def _oracle(rig: Rig, case: Case) -> Callable[[Inputs], Snapshot]:
     answer = case.answer
 
     def ask(inputs: Inputs) -> Snapshot:
-        if isinstance(answer, Formula | Reference):
+        if isinstance(answer, Formula | ReferenceBytes):
             given = answer.outputs_for(inputs, rig)
             if given.keys() == rig.run(case.inputs).keys():
                 return given

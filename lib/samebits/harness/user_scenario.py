@@ -13,7 +13,7 @@ import torch
 
 from samebits.core.bits.seeded import Seeded
 from samebits.core.bits.trees import leaves, map_tensors, tensors_in, with_tensors
-from samebits.harness.answers.exact import Reference
+from samebits.harness.answers.exact import ReferenceBytes
 from samebits.harness.answers.formula import Formula
 from samebits.harness.scenario import Argument, Case, Function, Inputs, Place, Purpose, Scenario
 from samebits.harness.subject import Subject
@@ -56,8 +56,12 @@ class UserScenario(Scenario):
         return Case(inputs, self.formula or self.reference)
 
     @cached_property
-    def reference(self) -> Reference | None:
-        return None if self._subject.reference is None else Reference(self._taking_subclasses(self._subject.reference))
+    def reference(self) -> ReferenceBytes | None:
+        return (
+            None
+            if self._subject.reference is None
+            else ReferenceBytes(self._taking_subclasses(self._subject.reference))
+        )
 
     @cached_property
     def formula(self) -> Formula | None:

@@ -14,7 +14,7 @@ VOCABULARY, WIDTH, WINDOW, EXPERTS, EXPERTS_CHOSEN, DEPTH = 256, 64, 8, 6, 2, 3
 FROM_TARGET, FROM_DRAFT = 0, 1
 
 
-class Drafter(nn.Module):
+class ToyDrafter(nn.Module):
     """Each call takes the target's newest token, and drafts DEPTH more."""
 
     keys: torch.Tensor
@@ -76,7 +76,7 @@ class DraftWorker:
     """Serves the drafter: `draft` replays a CUDA graph and replies in its buffers. On a CPU it runs eagerly."""
 
     def __init__(self, device: str, seed: int = 0) -> None:
-        self.model, self.rounds_served = Drafter(seed).to(device), 0
+        self.model, self.rounds_served = ToyDrafter(seed).to(device), 0
         self._token = torch.zeros(1, dtype=torch.int64, device=device)
         self._step = lambda: self.model(self._token)
         if device != "cpu":

@@ -169,7 +169,7 @@ class OneOf(Answer):
 
 
 @dataclass(frozen=True)
-class Reference(Answer):
+class ReferenceBytes(Answer):
     """The bytes that a user's function gives for the same inputs."""
 
     function: Function

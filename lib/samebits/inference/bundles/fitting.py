@@ -10,12 +10,12 @@ import torch
 from samebits.core.errors import InputError, some_of
 from samebits.core.files.model_files import ModelFiles
 from samebits.inference.architecture import Loading
-from samebits.inference.packed.placement import Source, find_sources
+from samebits.inference.packed.placement import StoredProjections, find_sources
 
 
 def require_installable(
     loading: Loading, files: ModelFiles, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype
-) -> dict[str, Source]:
+) -> dict[str, StoredProjections]:
     """Makes those checks of `load_bundle` and `install` that a meta model allows, and returns its packed parameters.
 
     `shapes` are those of the stored projections, and `dtype` is what they will be packed in.

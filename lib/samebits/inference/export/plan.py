@@ -14,7 +14,7 @@ from samebits.core.files.model_files import ModelFiles
 from samebits.inference.architecture import Loading, meta_model
 from samebits.inference.bundles.fitting import require_installable
 from samebits.inference.bundles.packing import plan_bundle
-from samebits.inference.packed.placement import Source
+from samebits.inference.packed.placement import StoredProjections
 from samebits.inference.refusals import restated
 
 GROUP_SIZES = (32, 64, 128)  # those of Marlin, which is vLLM's INT4 kernel on most GPUs
@@ -61,7 +61,7 @@ def plan_export(files: ModelFiles, group_size: int, dtype: str) -> Plan:
     return Plan(shapes, bundle.torch_dtype, group_size, config, cast)
 
 
-def _require_loadable(loading: Loading, packed: dict[str, Source], in_decoder: set[str]) -> None:
+def _require_loadable(loading: Loading, packed: dict[str, StoredProjections], in_decoder: set[str]) -> None:
     if not packed:
         raise InputError("its language model has no projections")
     for name in sorted(in_decoder):
@@ -75,7 +75,7 @@ def _require_loadable(loading: Loading, packed: dict[str, Source], in_decoder: s
             raise InputError(f"transformers splits or reorders {name} as it loads it, and cannot do that in INT4")
 
 
-def _require_initializable(model: Any, packed: dict[str, Source]) -> None:
+def _require_initializable(model: Any, packed: dict[str, StoredProjections]) -> None:
     """Takes the packed layers' weights from the meta model, as loading will, and tries the last step of loading."""
     for name, source in packed.items():
         if source.rows is None:
@@ -98,7 +98,7 @@ def _require_whole_groups(shapes: dict[str, tuple[int, ...]], group_size: int) -
     raise InputError(f"the format has no short groups, and {group_size} does not divide {layer}'s {columns}: {advice}")
 
 
-def _dense_layers(loading: Loading, files: ModelFiles, packed: dict[str, Source]) -> list[str]:
+def _dense_layers(loading: Loading, files: ModelFiles, packed: dict[str, StoredProjections]) -> list[str]:
     """Returns the matrices that stay dense, under transformers' names and under those that vLLM reads from the files.
 
     A tied head has only the first, and a router is a linear layer only in vLLM.

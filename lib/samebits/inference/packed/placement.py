@@ -24,7 +24,7 @@ class StoredWeights(dict[str, GroupWeights]):
 
 
 @dataclass(frozen=True)
-class Source:
+class StoredProjections:
     """The stored projections that one loaded parameter is made of."""
 
     layers: tuple[str, ...]
@@ -82,14 +82,14 @@ def _place_stored(model: nn.Module, weights: StoredWeights, loops: int) -> dict[
     return placed
 
 
-def cannot_be_scaled(name: str, source: Source) -> str:
+def cannot_be_scaled(name: str, source: StoredProjections) -> str:
     return (
         f"transformers stacks or reorders {some_of(source.layers)} into {name} as it loads them, so they can have "
         "neither input scalings nor per-loop variants: pack this model without a component"
     )
 
 
-def find_sources(loading: Loading, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Source]:
+def find_sources(loading: Loading, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, StoredProjections]:
     """Returns the source of each loaded parameter that comes from the stored projections with these shapes.
 
     It refuses a model in which such a parameter could not be replaced by a packed one.
@@ -99,7 +99,7 @@ def find_sources(loading: Loading, shapes: Mapping[str, tuple[int, ...]]) -> dic
         if (name := loading.renamed.get(f"{layer}.weight")) is not None:
             if loading.state[name].shape != shape:
                 raise InputError(f"{name} is {list(loading.state[name].shape)} in the model, not {list(shape)}")
-            sources[name] = Source((layer,))
+            sources[name] = StoredProjections((layer,))
     for conversion in loading.conversions:
         if any(name.removesuffix(".weight") in shapes for name in conversion.stored.values()):
             sources |= _follow_rows(conversion, loading.state, shapes)
@@ -112,7 +112,7 @@ def find_sources(loading: Loading, shapes: Mapping[str, tuple[int, ...]]) -> dic
 
 def _follow_rows(
     conversion: Conversion, state: Mapping[str, torch.Tensor], shapes: Mapping[str, tuple[int, ...]]
-) -> dict[str, Source]:
+) -> dict[str, StoredProjections]:
     """Finds where a conversion puts each row, by undoing it on tensors whose rows hold their own numbers.
 
     A row's codes and scales can follow it anywhere, but they cannot follow a conversion that takes rows apart.
@@ -133,4 +133,4 @@ def _follow_rows(
     numbers, order = torch.cat([rows[:, 0] for rows in undone.values()]).sort()
     if not torch.equal(numbers, torch.arange(edges[-1], device="cpu")):
         raise InputError(f"the stored tensors do not fill {conversion.loaded[0]} exactly")
-    return {name: Source(tuple(undone), order[start:end]) for name, (start, end) in spans.items()}
+    return {name: StoredProjections(tuple(undone), order[start:end]) for name, (start, end) in spans.items()}

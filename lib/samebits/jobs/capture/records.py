@@ -31,7 +31,7 @@ class Target:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manifest:
+class CaptureManifest:
     schema: Literal["samebits.capture/1"] = "samebits.capture/1"
     target: Target
     temperature: Positive

@@ -14,7 +14,7 @@ from samebits.core.errors import InputError
 from samebits.core.files.prompts import Prompt
 from samebits.jobs.capture.records import (
     TAP_WINDOW,
-    Manifest,
+    CaptureManifest,
     SequenceData,
     SequenceInfo,
     Target,
@@ -33,7 +33,7 @@ class Sampler:
     top_ids: int
     tap_layers: tuple[int, ...] = ()
 
-    def manifest(self) -> Manifest:
+    def manifest(self) -> CaptureManifest:
         model = self.target.model
         layers = model.config.get_text_config().num_hidden_layers
         if any(not 0 <= layer <= layers for layer in self.tap_layers):
@@ -42,7 +42,7 @@ class Sampler:
             name=self.target.name, revision=getattr(model.config, "_commit_hash", None), dtype=dtype_name(model.dtype),
             vocab_size=self.target.vocab_size, tokenizer=self.target.tokenizer_digest,
         )  # fmt: skip
-        return Manifest(
+        return CaptureManifest(
             target=target, temperature=self.temperature, seed=self.seed, tap_layers=self.tap_layers,
             top_ids=min(self.top_ids, target.vocab_size), shards=(),
         )  # fmt: skip

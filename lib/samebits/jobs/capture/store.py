@@ -17,7 +17,7 @@ from samebits.core.files.atomic import write_atomically
 from samebits.core.files.documents import StoredFile, parse, read_document, serialize
 from samebits.core.files.hashing import file_digest, listing_digest, on_all_cores, read_verified
 from samebits.core.files.new_folders import FolderKind
-from samebits.jobs.capture.records import MANIFEST, Manifest, SequenceData, SequenceInfo, Shard, Sidecar
+from samebits.jobs.capture.records import MANIFEST, CaptureManifest, SequenceData, SequenceInfo, Shard, Sidecar
 from samebits.jobs.capture.validation import require_room, require_sound
 
 SHARD_BYTES = 16 << 20
@@ -25,12 +25,16 @@ claimed = FolderKind("a capture", MANIFEST, r"shard-\d{5,}\.(json|safetensors)")
 Sequences = Iterable[tuple[SequenceInfo, SequenceData]]
 
 
-def write_capture(folder: Path, settings: Manifest, sequences: Sequences, shard_bytes: int = SHARD_BYTES) -> None:
+def write_capture(
+    folder: Path, settings: CaptureManifest, sequences: Sequences, shard_bytes: int = SHARD_BYTES
+) -> None:
     with claimed(folder) as finish:
         finish(write_shards(folder, settings, sequences, shard_bytes))
 
 
-def write_shards(folder: Path, settings: Manifest, sequences: Sequences, shard_bytes: int = SHARD_BYTES) -> bytes:
+def write_shards(
+    folder: Path, settings: CaptureManifest, sequences: Sequences, shard_bytes: int = SHARD_BYTES
+) -> bytes:
     """Writes the sequences into a claimed folder, and returns the manifest that lists their files."""
     shards: list[Shard] = []
     infos: list[SequenceInfo] = []
@@ -70,7 +74,7 @@ class Capture:
             cause = "its capture was interrupted" if any(folder.glob("shard-*")) else "it is no capture"
             raise InputError(f"{folder} has no {MANIFEST}: {cause}" if folder.is_dir() else f"{folder} is not a folder")
         self._folder = folder
-        self.manifest = parse(Manifest, read_document(folder / MANIFEST), folder / MANIFEST)
+        self.manifest = parse(CaptureManifest, read_document(folder / MANIFEST), folder / MANIFEST)
         self._files = [file for shard in self.manifest.shards for file in (shard.tensors, shard.sidecar)]
         self._require_sizes()
         self._infos = [

@@ -8,19 +8,19 @@ import torch
 
 from samebits.core.errors import DamagedData
 from samebits.core.files.documents import StoredFile
-from samebits.jobs.capture.records import Manifest, SequenceData, SequenceInfo, tapped_positions, tokens_digest
+from samebits.jobs.capture.records import CaptureManifest, SequenceData, SequenceInfo, tapped_positions, tokens_digest
 
 _MASS_SLACK = 2.0**-18  # what float32 storage can cost the total, with room to spare
 
 
-def require_room(manifest: Manifest, infos: Iterable[SequenceInfo], shard: StoredFile) -> None:
+def require_room(manifest: CaptureManifest, infos: Iterable[SequenceInfo], shard: StoredFile) -> None:
     """Raises DamagedData if the stated lengths cannot fit in the shard, before memory is spent on their word."""
     bytes_a_step = 4 * (2 + 2 * manifest.top_ids)  # a log-probability, a residual, and the top ids with theirs
     if sum(4 * info.length + bytes_a_step * max(0, info.length - info.gen_start) for info in infos) > shard.bytes:
         raise DamagedData(f"{shard.name} is too small for the lengths that its sequences are said to have")
 
 
-def require_sound(manifest: Manifest, info: SequenceInfo, data: SequenceData) -> None:
+def require_sound(manifest: CaptureManifest, info: SequenceInfo, data: SequenceData) -> None:
     def require(holds: object, complaint: str) -> None:
         if not holds:
             raise DamagedData(f"sequence {info.id}: {complaint}")

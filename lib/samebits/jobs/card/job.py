@@ -22,7 +22,7 @@ _MOST_SESSIONS_A_SCOPE = 5
 
 
 @dataclass(frozen=True)
-class Selection:
+class ChosenChecks:
     """Which checks to run, as the options of `samebits card` say."""
 
     markers: Sequence[str] = ()  # the scopes; with none, every scope that this machine has
@@ -39,7 +39,7 @@ class Selection:
         return [f"{option}={value}" for option, value in options.items() if value is not None]
 
 
-def check_machine(run: Run, guard: Guard, device: str | None, selection: Selection, timeout: float) -> None:
+def check_machine(run: Run, guard: Guard, device: str | None, selection: ChosenChecks, timeout: float) -> None:
     """Runs the suites of the selected scopes, and then any soak."""
     result, markers, vllm, soak = run.result, selection.markers, selection.vllm, selection.soak
     require_valid_filter(selection.keyword or "")
@@ -78,7 +78,7 @@ def _run_soak(run: Run, minutes: float, device: str, timeout: float) -> None:
         outcome.rerun = outcome.rerun and f"samebits card --device {device} -m soak --soak {minutes:g}"
 
 
-def _run_suites(run: Run, scopes: list[str], on_gpu: bool, selection: Selection, timeout: float) -> None:
+def _run_suites(run: Run, scopes: list[str], on_gpu: bool, selection: ChosenChecks, timeout: float) -> None:
     result, filters = run.result, selection.filters
     expressions = {"cpu": "cpu", "gpu": "gpu and not vllm", "vllm": "vllm" if on_gpu else "vllm and not gpu"}
     cores = len(os.sched_getaffinity(0))

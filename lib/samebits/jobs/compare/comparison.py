@@ -11,7 +11,7 @@ from samebits.core.files.documents import validated
 from samebits.core.verdict import Outcome, Result, Status
 from samebits.jobs.compare.findings import GROUP, Finding, by_value, disagreements, lines_of
 from samebits.jobs.compare.outputs import compare_outputs
-from samebits.jobs.compare.receipts import Check, Machine, Receipt
+from samebits.jobs.compare.receipts import Machine, Receipt, StoredCheck
 from samebits.jobs.compare.stacks import stack_changes
 
 
@@ -45,7 +45,7 @@ def compare(result: Result, documents: Mapping[str, Any], *, digests_only: bool 
 
 def _compare_checks(receipts: Mapping[str, Receipt]) -> Iterator[tuple[Finding, bool]]:
     """Yields a finding for each check that several runs ran, and whether its status differs."""
-    by_check: dict[str, dict[str, Check]] = defaultdict(dict)
+    by_check: dict[str, dict[str, StoredCheck]] = defaultdict(dict)
     for name, receipt in receipts.items():
         for title, check in receipt.ran.items():
             by_check[title][name] = check

@@ -16,7 +16,7 @@ from samebits.core.verdict import Outcome, Status, Verdict, verdict_of
 
 
 @dataclass(frozen=True)
-class Check:
+class StoredCheck:
     group: str
     name: str
     status: Status
@@ -68,7 +68,7 @@ class Receipt:
     command: str
     scope: str
     ended: bool
-    checks: tuple[Check, ...]
+    checks: tuple[StoredCheck, ...]
     gaps: tuple[str, ...] = ()
     samebits: str | None = None
     results_digest: str | None = None
@@ -91,7 +91,7 @@ class Receipt:
         return {name: str(value) for name, value in facts.items() if value is not None}
 
     @cached_property
-    def by_title(self) -> dict[str, Check]:
+    def by_title(self) -> dict[str, StoredCheck]:
         """Returns every check. A title that repeats is numbered, so that one check cannot hide another."""
         checks, seen = {}, Counter[str]()
         for check in self.checks:
@@ -100,7 +100,7 @@ class Receipt:
         return checks
 
     @cached_property
-    def ran(self) -> dict[str, Check]:
+    def ran(self) -> dict[str, StoredCheck]:
         return {title: check for title, check in self.by_title.items() if check.status is not Status.NOT_RUN}
 
 
