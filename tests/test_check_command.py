@@ -85,10 +85,10 @@ def dying(rows, die):
     return lambda x: die() if len(x) == rows else x * 2
 def double(x):
     return x * 2
-segfault = {"reference/rows=9": KnownFailure("its index overflows", crash="SIGSEGV")}
+segfault = {"reference/rows=10": KnownFailure("its index overflows", crash="SIGSEGV")}
 subjects = {
-    "known": of(dying(9, lambda: ctypes.string_at(8)), reference=double, known_failures=segfault, max_rows=17),
-    "other signal": of(dying(9, os.abort), reference=double, known_failures=segfault),
+    "known": of(dying(10, lambda: ctypes.string_at(8)), reference=double, known_failures=segfault, max_rows=17),
+    "other signal": of(dying(10, os.abort), reference=double, known_failures=segfault),
     "killed": of(dying(1, lambda: os.kill(os.getpid(), 9)), reference=double),
     "bad oracle": of(double, reference=dying(1, os.abort)),
 }

@@ -87,6 +87,11 @@ def recurrence(x):
 
 
 CORRECT = {
+    "a formula that overflows where the kernel does not": (
+        lambda x: x.softmax(1),
+        normal(1000, torch.float32),
+        lambda x: x.exp() / x.exp().sum(1, True),
+    ),
     "ties among probabilities that underflow": (lambda x: most_likely(x.float()), normal(64), most_likely),
     "a recurrence that scaling makes diverge": (recurrence, normal(12, gain=0.25), recurrence),
     "partial sums in bfloat16": (

@@ -67,4 +67,5 @@ def covers(pattern: str, case: str) -> bool:
 
 
 def concerns(pattern: str, check: str) -> bool:
-    return fnmatchcase(check, pattern.partition("/")[0])
+    """Returns whether a key of `known_failures` can name cases of this check."""
+    return pattern.startswith("*") or fnmatchcase(check, pattern.partition("/")[0])

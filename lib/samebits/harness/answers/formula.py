@@ -70,6 +70,8 @@ class Formula(Answer):
                 for path, error in errors.items():
                     error.add_noisy_run(noisy[path], strength)
                 overflowed |= noise.overflowed
+                if noise.left_float64 and self.made_up:
+                    raise CannotTest("the scaled inputs make the formula overflow")
             limit = 1
         return self._conclude(list(errors.values()), actual, rig, overflowed and self.made_up)
 

@@ -69,6 +69,7 @@ class RoundingNoise(Interception):
         self._dtype, self._precision, self._strength, self._seed = dtype, Precision.of(dtype), strength, seed
         self._narrow: WeakSet[torch.UntypedStorage] = WeakSet()
         self._generators: dict[torch.device, torch.Generator] = {}
+        self.left_float64 = False  # whether an exponential overflowed even there, which makes the formula itself wrong
         self.overflowed = False  # whether a narrow intermediate went beyond the range of `dtype`
 
     def around(self, formula: Function, dtypes: list[torch.dtype]) -> Function:
@@ -94,6 +95,7 @@ class RoundingNoise(Interception):
                 self._narrow.add(tensor.untyped_storage())
             if (name := func.overloadpacket.__name__.rstrip("_")) in _ARITHMETIC:
                 self._nudge(tensor, may_underflow=name in _EXPONENTIALS)
+                self.left_float64 = self.left_float64 or (name in _EXPONENTIALS and bool(tensor.isinf().any()))
         return result
 
     def _nudge(self, tensor: torch.Tensor, may_underflow: bool = False) -> None:
@@ -110,5 +112,7 @@ class RoundingNoise(Interception):
             size = size.clamp(min=self._precision.smallest_normal) * (size > 0)
         noise = torch.empty_like(size, dtype=torch.float32).uniform_(-1, 1, generator=self._generators[values.device])
         values.addcmul_(size, noise, value=rounding * self._strength)
-        if may_underflow:  # what a kernel flushes to zero ties, so its order must not be relied on
+        if (
+            may_underflow and not tensor.is_complex()
+        ):  # what a kernel flushes to zero ties, so its order must not be relied on
             values.add_(noise.abs_().double(), alpha=self._precision.smallest_normal * self._precision.rounding).abs_()
