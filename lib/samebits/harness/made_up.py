@@ -68,7 +68,7 @@ def scaled(scenario: Scenario, inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
     """
     tensors = tensors_in(inputs)
     signed = [n for n in _free(scenario, inputs) if (tensors[n] < 0).any() and (tensors[n] > 0).any()]
-    plans = [(f"input{n}", [n], power) for n in signed[:_MOST_INPUTS_SCALED_ALONE] for power in (-9, 8)]
+    plans = [(f"input{n}", [n], power) for n in signed[:_MOST_INPUTS_SCALED_ALONE] for power in (-9, 6, 8)]
     plans += [("all", signed, power) for power in (-4, 4) if signed]
     for name, numbers, power in plans:
         changed = [tensor * 2.0**power if n in numbers else tensor for n, tensor in enumerate(tensors)]
