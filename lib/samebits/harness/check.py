@@ -64,7 +64,7 @@ def what_ran(outcomes: Sequence[Outcome]) -> Iterator[str]:
         ):
             yield f"formula: its error is at most {margin['share_of_limit']:.0%} of the limit ({margin['case']})"
         yield from (fact for fact in outcome.facts if fact.startswith("left out: "))
-        for refusal in outcome.facts.get("refusals", ()):
+        for refusal in () if "follows" in outcome.facts else outcome.facts.get("refusals", ()):
             others = f" and {refusal['count'] - 1:,} more" * (refusal["count"] > 1)
             yield f"refused, as it may: {refusal['cases'][0]}{others} ({refusal['error']})"
 
