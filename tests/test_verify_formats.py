@@ -67,10 +67,9 @@ def test_weights_are_those_that_compressed_tensors_decompresses(tmp_path, preset
         assert torch.equal(weight.dequantize().to(expected.dtype), expected)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_scheme_passes_as_plain_rounding(preset, device):
-    result = verified(llama(preset), llama(), device=device)
+def test_every_scheme_passes_as_plain_rounding(preset):
+    result = verified(llama(preset), llama())
     assert result
     assert [outcome.facts["rounded"] for outcome in result.outcomes if "rounded" in outcome.facts] == [True] * 14
 
@@ -263,11 +262,12 @@ def test_what_shows_without_a_source(preset, part, change, words):
     assert_fails(verified(model), words, DOWN)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", SAMPLES)
-def test_what_the_real_quantizers_wrote_passes_and_fails_once_it_is_damaged(name):
+def test_what_the_real_quantizers_wrote_passes_and_fails_once_it_is_damaged(name, device):
     source = STORED / name.partition("-")[0]
     assert verified(STORED / name)
-    assert verified(STORED / name, source)
+    assert verified(STORED / name, source, device=device)
     model, damaged = Model.read(STORED / name), set()
     for module in read_checkpoint(STORED / name):
         key = next(
@@ -276,7 +276,7 @@ def test_what_the_real_quantizers_wrote_passes_and_fails_once_it_is_damaged(name
         if module.endswith(("k_proj", "gate_proj", "down_proj", "c_fc")):
             model.tensors[key] = as_bytes(lambda codes: codes.roll(3, 0))(model.tensors[key])
             damaged.add(module)
-    assert set(causes(verified(model, source))) == damaged
+    assert set(causes(verified(model, source, device=device))) == damaged
 
 
 def test_the_stored_samples_cover_these_schemes():

@@ -44,6 +44,13 @@ def test_a_lost_tensor_shows_with_and_without_the_source(lost):
     assert_fails(verified(llama("W4A16").without(lost), llama()), "lacks it")
 
 
+@pytest.mark.parametrize("change", [lambda weight: weight / 0, lambda weight: weight.int()])
+def test_dense_weights_must_be_finite_floats(change):
+    model = llama("W4A16").copy()
+    model.tensors["lm_head.weight"] = change(model.tensors["lm_head.weight"])
+    assert_fails(verified(model), "not finite floats: lm_head.weight")
+
+
 def test_a_dense_layer_must_be_ignored():
     model = compressed(llama(), dense="lm_head|embed|down_proj")
     assert verified(model)
@@ -90,6 +97,7 @@ def test_tensors_that_no_model_loads():
     model.tensors |= {f"{layer}.rotary_emb.inv_freq": torch.ones(32), f"{layer}.q_proj.bias": torch.zeros(128)}
     model.tensors |= {"mtp.fc.weight": torch.ones(4, 4), "model.layers.2.mlp.up_proj.weight": torch.ones(4, 4)}
     model.tensors["value_head.weight"] = torch.ones(1, 128)
+    model.tensors[f"{layer}.q_proj.input_max"] = torch.tensor(torch.inf)
     model.config["num_nextn_predict_layers"] = 1
     assert verified(model)
     model.tensors[f"{layer}.q_norm.weight"] = torch.ones(64)

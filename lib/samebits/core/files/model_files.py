@@ -68,7 +68,7 @@ def find_folder(
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()
     wanted, unwanted = ["*.json", "SHA256SUMS"], ["*/*", "consolidated*"]
-    wanted += ["*.safetensors"] * with_weights + ["merges.txt", "*.model"] * with_tokenizer
+    wanted += ["*.safetensors"] * with_weights + ["merges.txt", "*.model", "chat_template.jinja"] * with_tokenizer
     try:
         download = huggingface_hub.snapshot_download
         return Path(str(download(model, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted)))

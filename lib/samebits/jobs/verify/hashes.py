@@ -41,9 +41,18 @@ def hash_outcomes(files: ModelFiles, known: dict[str, set[str]]) -> Iterator[Out
         return outcome_of(HASHES, name, f"its SHA-256 is {digest}, not {wrong[0]}" if wrong else None)
 
     yield from on_all_cores(check, known)
-    if known or (files.folder / SUMS).is_file():
+    if (files.folder / SUMS).is_file():
         for name in sorted(_shards(files) - known.keys()):
-            yield outcome_of(HASHES, name, None, f"its SHA-256 is not known: no line of a {SUMS} lists it")
+            yield outcome_of(HASHES, name, None, f"its SHA-256 is not known: no line of {SUMS} lists it")
+
+
+def describe_scope(files: ModelFiles, known: dict[str, set[str]]) -> str:
+    """Returns what is checked without a source, which depends on how many shards have a hash."""
+    shards = _shards(files)
+    if not (hashed := len(shards & known.keys())):
+        return "structure and finite scales (it has no hashes)"
+    some = f" of {hashed} of {len(shards)} shards" if hashed < len(shards) else ""
+    return f"structure, hashes{some} and finite scales"
 
 
 def _shards(files: ModelFiles) -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -59,12 +60,12 @@ class Structure:
             yield outcome_of(STRUCTURE, module, self._problems[module])
         yield outcome_of(STRUCTURE, "the config names the dense layers", self._unexpectedly_dense())
         dense = self._checkpoint.dense
-        unfit = [
-            name for name, tensor in dense.items() if tensor.dtype in WEIGHT_DTYPES and not _is_sound(name, tensor)
-        ]
+        unfit = [name for name, tensor in dense.items() if not _is_sound(name, tensor)]
         scales = [name for name in unfit if name.endswith(("_scale", ".scales"))]
         weights = sorted(set(unfit) - set(scales))
-        yield outcome_of(STRUCTURE, "dense weights are finite", f"not finite: {some_of(weights)}" if weights else None)
+        yield outcome_of(
+            STRUCTURE, "dense weights are finite", f"not finite floats: {some_of(weights)}" if weights else None
+        )
         problem = f"not finite and positive: {some_of(scales)}" if scales else None
         missing, doubt = self._missing_cache_scales()
         yield outcome_of(STRUCTURE, "activation and cache scales", problem or missing, doubt)
@@ -154,10 +155,12 @@ def _is_sound(name: str, tensor: Stored) -> bool:
     kind = name.rpartition(".")[2]
     if (kind.endswith("_scale") and CALIBRATED.fullmatch(kind)) or kind == "scales":
         scales = tensor.read().float()
-        return bool(scales.numel() and ((scales > 0) & scales.isfinite()).all())
-    if kind not in ("weight", "bias") and "mask" in name:
-        return True
-    return all(end.isfinite() for chunk in chunks(tensor) for end in chunk.aminmax()) if all(tensor.shape) else True
+        return bool(tensor.dtype.is_floating_point and scales.numel() and ((scales > 0) & scales.isfinite()).all())
+    if tensor.dtype not in WEIGHT_DTYPES or not all(tensor.shape):
+        return tensor.dtype.is_floating_point or kind != "weight"
+    ends = [end for chunk in chunks(tensor) for end in map(float, chunk.aminmax())]
+    # A mask or a bound may well be infinite.
+    return all(map(math.isfinite, ends)) if kind in ("weight", "bias") else not any(map(math.isnan, ends))
 
 
 def _without_numbers(module: str) -> str:

@@ -20,7 +20,7 @@ from samebits.jobs.verify.against import Comparison
 from samebits.jobs.verify.architecture import Architecture, UnknownArchitecture
 from samebits.jobs.verify.bundle import bundle_outcomes
 from samebits.jobs.verify.completeness import fit_to_architecture, fit_to_unknown_architecture
-from samebits.jobs.verify.hashes import hash_outcomes, known_digests
+from samebits.jobs.verify.hashes import describe_scope, hash_outcomes, known_digests
 from samebits.jobs.verify.outcomes import GROUPS, STRUCTURE, outcome_of
 from samebits.jobs.verify.structure import Structure
 
@@ -87,13 +87,7 @@ def _read_foreign(result: Result, folder: Path, source: ModelFiles | None, devic
         "schemes": dict(Counter(str(scheme) for scheme in structure.schemes.values() if scheme)),
         "architecture": architecture and architecture.name, "revision": files.revision,
     }  # fmt: skip
-    hashed = len({tensor.path for tensor in files.tensors.values()}), sum(n.endswith(".safetensors") for n in digests)
-    checked = "structure and finite scales (it has no hashes)"
-    if hashed[1]:
-        checked = (
-            f"structure, hashes{f' of {hashed[1]} of {hashed[0]} shards' * (hashed[1] < hashed[0])} and finite scales"
-        )
-    result.scope = _scope(f"a checkpoint in {checkpoint.format.name}", checked, source)
+    result.scope = _scope(f"a checkpoint in {checkpoint.format.name}", describe_scope(files, digests), source)
 
     def outcomes() -> Iterator[Outcome]:
         yield from hash_outcomes(files, digests)
@@ -133,11 +127,10 @@ def summary(result: Result) -> Iterator[str]:
     """Yields the lines for the terminal on how far the tensors lie from their source."""
     steps = {outcome.name: outcome.facts["rms_steps"] for outcome in result.outcomes if "rms_steps" in outcome.facts}
     if len(result.failures) > max(8, len(result.outcomes) / 4):
-        yield ("many tensors fail: the whole export is wrong, or --against names another model than its source")
+        yield "many tensors fail: the whole export is wrong, or --against names another model than its source"
     if steps:
+        usual = "plain rounding gives 0.29, or 0.2 in a float format"
         median = statistics.median(steps.values())
-        yield (
-            f"error in steps (rms): the median tensor has {median:.2f}, and plain rounding gives 0.29. The farthest:"
-        )
+        yield f"error in steps (rms): the median tensor has {median:.2f}, and {usual}. The farthest:"
         for name in sorted(steps, key=steps.__getitem__, reverse=True)[:_TENSORS_SHOWN]:
-            yield (f"{steps[name]:8.2f}  {name}")
+            yield f"{steps[name]:8.2f}  {name}"
