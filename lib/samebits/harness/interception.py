@@ -25,4 +25,8 @@ class Interception(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types or not isinstance(func, Operation):
             return func(*args, **(kwargs or {}))
-        return self.intercept(func, args, kwargs or {})
+        result = self.intercept(func, args, kwargs or {})
+        # FlashAttention 3 leaves some of its list of outputs undefined, and torch cannot take those back from Python.
+        if isinstance(result, list) and str(func._schema.returns[0].type) == "List[Tensor]":
+            return [torch.empty(0) if tensor is None else tensor for tensor in result]
+        return result
