@@ -30,10 +30,10 @@ def sdpa(backend: SDPBackend, batch: AttentionBatch) -> torch.Tensor:
             attend = partial(F.scaled_dot_product_attention, q, k, v, scale=batch.scale, enable_gqa=True)
             if batch.window is None and queries in (1, keys):
                 outputs.append(attend(is_causal=queries > 1))
-            elif backend == SDPBackend.FLASH_ATTENTION and q.is_cuda:  # which takes no mask but this one
-                from torch.nn.attention.bias import causal_lower_right  # it imports Dynamo, which is slow
-
-                outputs.append(attend(attn_mask=causal_lower_right(queries, keys)))
+            elif backend == SDPBackend.FLASH_ATTENTION and q.is_cuda:
+                # It takes no mask. This is what `causal_lower_right` calls, whose class cannot be made under guards.
+                flash = torch.ops.aten._scaled_dot_product_flash_attention
+                outputs.append(flash(q, k, v, is_causal=True, scale=batch.scale)[0])
             else:
                 outputs.append(attend(attn_mask=batch.visible(queries, keys)))
     return torch.cat(outputs, dim=2)[0].transpose(0, 1)

@@ -10,7 +10,7 @@ from samebits import contracts
 from samebits.contracts import AttentionBatch
 from samebits.core.machine.vllm_setup import WORKING_RELEASE
 from samebits.engine.launch import import_vllm
-from samebits.harness.adapter import Adapter
+from samebits.harness.adapter import Adapter, UpstreamFailure
 
 _SEGMENTS = 16  # into which the Triton kernel splits the keys of a small batch
 _SPLIT_BELOW = 128  # requests times key heads
@@ -51,10 +51,12 @@ def unified_attention(batch: AttentionBatch, splits: bool = True) -> torch.Tenso
             "softmax_segm_max": empty(),
             "softmax_segm_expsum": empty(),
         }
+    # It takes no strides for these, and with misread ones it would leave its buffers.
+    starts, lengths, table = (one.contiguous() for one in (batch.query_starts, batch.kv_lengths, batch.page_table))
     triton_unified_attention.unified_attention(
-        q, batch.k_cache, batch.v_cache, output, batch.query_starts, batch.max_query_length, batch.kv_lengths,
-        batch.max_kv_length, batch.scale, True, _window(batch), batch.page_table, batch.softcap or 0.0,
-        None, batch.k_scale, batch.v_scale, sinks=batch.sinks,
+        q, batch.k_cache, batch.v_cache, output, starts, batch.max_query_length, lengths,
+        batch.max_kv_length, batch.scale, True, _window(batch), table, batch.softcap or 0.0,
+        None, batch.k_scale, batch.v_scale, sinks=None if batch.sinks is None else batch.sinks.contiguous(),
         kv_quant_mode=KVQuantMode.NONE if batch.k_scale is None else KVQuantMode.FP8_PER_TENSOR, **scratch,
     )  # fmt: skip
     return output
@@ -76,10 +78,34 @@ _adapter = partial(
     Adapter, contracts.attention, requires=[f"vllm=={WORKING_RELEASE}.*"], devices=["cuda"], claims=_CLAIMS
 )
 
+
+def _known(case: str, reason: str) -> UpstreamFailure:
+    return UpstreamFailure(case, "vllm==0.36.*", reason)
+
+
+_SPLITS = [
+    _known(
+        "batch-invariant", "it splits the keys differently as the batch changes, and with that the order of summation"
+    ),
+    _known("chunk-invariant", "it splits the keys differently for few queries, and with that the order of summation"),
+]
+_DENSE_HEADS = [
+    _known(f"sliced-inputs/*-input0-{view}", "it takes no stride for the last axis of q, and does not check it")
+    for view in ("every-second-column", "*transposed")
+]
+_SEES_THE_FUTURE = "in a prefill that runs past a long window, some queries see later keys"
+_SINK_OVERFLOWS = "the output is zero when a sink leads all the scores of the first split by about 90"
+
 flash_attention_3 = _adapter(
     flash_attention,
     obstacle=_why_no_flash_attention_3,
-    supports={"head_sizes": (128,), "features": ("window", "softcap", "sinks", "latent")},
+    supports={"head_sizes": (128,), "features": ("window", "softcap", "sinks", "latent"), "windows": (37, 1000)},
+    known_failures=[
+        *_SPLITS,
+        _known("reference/*/window1000-chunks", _SEES_THE_FUTURE),
+        _known("reference/*-window-*/prefill-*", _SEES_THE_FUTURE),
+        _known("reference/*-page16-sinks-needle/*", _SINK_OVERFLOWS),
+    ],
 )
 # Triton compiles it anew for each size, number of heads and window.
 triton_attention = _adapter(
@@ -88,10 +114,14 @@ triton_attention = _adapter(
     supports={
         "head_sizes": (128,),
         "features": ("window", "softcap", "sinks", "fp8-cache"),
-        "heads": [(14, 2)],
+        "heads": [(6, 2)],
         "windows": [37],
+        "max_rows": 17,
     },
+    known_failures=[*_SPLITS, *_DENSE_HEADS],
 )
 triton_attention_unsplit = _adapter(
-    partial(unified_attention, splits=False), supports={"head_sizes": (64,), "heads": [(4, 2)]}
+    partial(unified_attention, splits=False),
+    supports={"head_sizes": (64,), "heads": [(4, 2)]},
+    known_failures=_DENSE_HEADS,
 )

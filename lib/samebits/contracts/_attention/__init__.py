@@ -154,9 +154,10 @@ def _at_the_end_of_a_huge_cache(attend: Attend, q: torch.Tensor, *inputs: Any) -
     """Moves the pages to where their offsets need more than 31 bits. That cache exists only on the GPU."""
     k_cache, v_cache, page_table, *others = inputs
     skipped = _HUGE_CACHE // k_cache[0].numel() + 1
+    no_room = LeftOut("a cache of 2^31 elements, for which the GPU has too little free memory")
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 3 * _HUGE_CACHE * k_cache.element_size():
-        raise LeftOut("a cache of 2^31 elements, for which the GPU has too little free memory")
+        raise no_room
 
     def extended(cache: torch.Tensor | None) -> torch.Tensor | None:
         if cache is None:
@@ -165,9 +166,12 @@ def _at_the_end_of_a_huge_cache(attend: Attend, q: torch.Tensor, *inputs: Any) -
         huge[skipped:] = cache
         return huge
 
-    output = attend(as_batch(q, extended(k_cache), extended(v_cache), page_table + skipped, *others))
-    torch.cuda.empty_cache()
-    return output
+    try:
+        return attend(as_batch(q, extended(k_cache), extended(v_cache), page_table + skipped, *others))
+    except torch.OutOfMemoryError as error:  # another process came first, or the kernel converts the whole cache
+        raise no_room from error
+    finally:
+        torch.cuda.empty_cache()
 
 
 def _cut(

@@ -74,6 +74,8 @@ class Domain:
                 self._shape(problem, _decode(_around(window, 2 * window + 17)), window=window),
             )
             yield f"window{window}-mixed", self._shape(problem, [*near, (67, window + 80)], window=window)
+            chunks = [(130, window + 200), (70, window * 3 // 2 + 70), (4, window * 5 // 4 + 4)]
+            yield f"window{window}-chunks", self._shape(problem, chunks, window=window)
         for heads in self._heads(problem)[1:]:
             name = "heads{}x{}".format(*heads)
             yield f"{name}-decode", self._shape(problem, _decode([530 if heads[1] <= 4 else 130, 17]), heads)
