@@ -87,7 +87,7 @@ def test_a_failure_names_the_slot_that_was_resumed_from():
         return numpy_step(*inputs)
 
     message = answers_of(contracts.delta_rule(step, **SMALL)).message
-    assert "request 0 (slot 0), token 0 of its 2, head 0: it is what the state in slot 1 would give" in message
+    assert "request 0 (slot 0), token 0 of its 2, head 1: it is what the state in slot 1 would give" in message
 
 
 @pytest.mark.parametrize(

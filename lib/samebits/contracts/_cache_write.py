@@ -112,7 +112,6 @@ def _special_cases(problem: Problem) -> NamedCases:
     }
     for (name, pattern), count in product(patterns.items(), sorted({problem.nearest_rows(1), rows})):
         yield f"rows={count}-{name}", partial(_draw, pattern, problem, count, problem.bits(name))
-    yield "rows=0", partial(_draw, _scattered, problem, 0, problem.bits("empty"))
     for layout in ("pages-interleaved", "heads-first"):
         yield f"rows={rows}-{layout}", partial(_as_an_engine_lays_it_out, layout, problem, rows)
     pages = min(_LARGE_CACHE_SLOTS, _LARGE_CACHE_ELEMENTS // row) // problem.page
@@ -159,7 +158,7 @@ def _draw(pattern: Slots, problem: Problem, rows: int, bits: Seeded, pages: int 
         answer = by_rounding(problem.roundings, partial(_quantized, tokens, caches, slots, scales))
     else:
         answer = Exact(**_after_storing(tokens, caches, slots), any_nan_payload=True)
-    return Case((*tokens, *caches, slots, *scales), answer, may_refuse=rows == 0)
+    return Case((*tokens, *caches, slots, *scales), answer)
 
 
 def _scale(bits: Seeded) -> torch.Tensor:

@@ -114,10 +114,12 @@ def random(batch: Requests) -> Case:
     bits, problem, shape = batch.bits, batch.problem, batch.per_token()
     q, k, v = (bits.uniform(batch.per_token(size), torch.float64) for size in (problem.Dk, problem.Dk, problem.Dv))
     k = k + bits.uniform((problem.H, problem.Dk), torch.float64) * batch.fractions(problem.H, 1)
-    k = F.normalize(k, dim=2) * (1 - batch.fractions(*shape, 1) * batch.chance(4, (*shape, 1)))
+    k = F.normalize(k, dim=2) * (1 - 0.875 * batch.fractions(*shape, 1) * batch.chance(4, (*shape, 1)))
     rates = powers_of_two(bits.integers(-9, 3, (len(batch.slots), problem.H))).repeat_interleave(batch.lengths, dim=0)
     log_decay = -batch.fractions(*shape) * rates.masked_fill(batch.chance(48, shape), 128)
     beta = (1.25 * batch.fractions(*shape) - 0.125).clamp(0, 1)
+    # A token that wipes the state also writes to it. Otherwise all that is left would be at the mercy of underflow.
+    beta = beta.maximum((log_decay < -1) / 8)
     inputs = batch.inputs(q, k, v, log_decay, beta, bits.uniform(batch.states_shape, torch.float32))
     return Case(inputs, Formula(delta_formula, explain=partial(explain, inputs), any_nan_payload=True))
 

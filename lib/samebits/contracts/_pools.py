@@ -9,7 +9,7 @@ import torch
 
 from samebits.core.bits.seeded import Seeded
 from samebits.harness.problem import Problem
-from samebits.harness.scenario import Function
+from samebits.harness.scenario import Function, Inputs
 from samebits.harness.values import LeftOut
 
 PADDING = -1
@@ -34,6 +34,13 @@ def in_its_pool(function: Function, problem: Problem, pools: Sequence[int], slot
     """
 
     def call(*inputs: Any) -> Any:
+        torch.cuda.empty_cache()
+        try:
+            return call_in_huge_pools(inputs)
+        finally:
+            torch.cuda.empty_cache()  # others may share the GPU
+
+    def call_in_huge_pools(inputs: Inputs) -> Any:
         moved, first = list(inputs), inputs[pools[0]]
         skipped = -(-_ELEMENTS_BEFORE // first[0].numel())
         # As much room again lies before the pools, so that an offset which wraps around hits nothing else.
