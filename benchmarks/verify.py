@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -118,6 +119,7 @@ def report_on(work: str, checkpoint: str, source: str) -> None:
 
 
 def measured(work: str, checkpoint: Path, source: Path) -> list[float]:
+    os.sync()  # or whichever side runs first would wait for the files to be written
     printed = subprocess.check_output([sys.executable, __file__, work, checkpoint, source], text=True)
     return [float(number) for number in printed.split()[-3:]]
 

@@ -198,6 +198,26 @@ def test_awqs_scales_for_an_activation_must_undo_the_next_layer():
     assert causes(verified(model, STORED / "starcoder2")) == {"model.layers.0.mlp.c_proj": "rescaled channels"}
 
 
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_a_factor_passes_through_relu_and_not_through_gelu(activation):
+    source = tiny_model("Starcoder2ForCausalLM", hidden_act=activation, use_bias=False)
+    result = verified(compressed(rescaled(source, "mlp.c_fc", "mlp.c_proj")), source)
+    assert result.verdict is (Verdict.PASS if activation == "relu" else Verdict.FAIL)
+
+
+def test_a_fused_gate_under_the_names_of_a_plain_mlp_is_unknown_wiring():
+    """ChatGLM's dense_h_to_4h holds the gate and then the rows that AWQ rescales."""
+
+    def fused(model):
+        mlp, tensors = "model.layers.0.mlp", model.tensors
+        first = torch.cat([tensors[f"{mlp}.gate_proj.weight"], tensors[f"{mlp}.up_proj.weight"]])
+        second = tensors[f"{mlp}.down_proj.weight"]
+        return Model({f"{mlp}.dense_h_to_4h.weight": first, f"{mlp}.dense_4h_to_h.weight": second}, {})
+
+    result = verified(compressed(fused(rescaled(llama(), "mlp.up_proj", "mlp.down_proj"))), fused(llama()))
+    assert (result.verdict, len(not_run(result))) == (Verdict.INCOMPLETE, 2)
+
+
 def test_gemmas_norms_may_have_had_one_added_and_taken_away():
     source = tiny_model("Gemma2ForCausalLM")
     model = compressed(source)

@@ -42,7 +42,8 @@ class Diagnosis:
     def __init__(self, weight: ImportedWeight, source: Source, errors: Errors, free_dim: int | None) -> None:
         self._weight, self._whole_source, self._free_dim = weight, source, free_dim
         blocks = F.pad(errors.by_row, (0, -weight.shape[0] % 8)).view(-1, 8).mean(dim=1)
-        worst = blocks.topk(min(8, len(blocks))).indices.sort().values
+        # Every calibrated tensor comes here, and long rows say enough in half the number.
+        worst = blocks.topk(min(8 if weight.shape[1] < 2048 else 4, len(blocks))).indices.sort().values
         rows = (8 * worst[:, None] + torch.arange(8, device=worst.device)).flatten()
         self._rows = rows[rows < weight.shape[0]]
         self._sample, self._source = weight.rows(self._rows), source[self._rows]

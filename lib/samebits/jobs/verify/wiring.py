@@ -32,11 +32,10 @@ _SIBLING_NORMS = {"q_b_proj": "q_a_layernorm", "kv_b_proj": "kv_a_layernorm"}
 _FED_BY_ROWS = {
     "o_proj": ("v_proj", "qkv_proj"), "out_proj": ("v_proj",), "down_proj": ("up_proj", "gate_up_proj"), "w2": ("w3",),
 }  # fmt: skip
-_FED_BY_ACTIVATION = ("c_proj", "fc_out", "fc2", "dense_4h_to_h")
+# In an MLP without a gate: the second layer, and the first.
+_FIRST_LAYERS = {"c_proj": "c_fc", "fc_out": "fc_in", "fc2": "fc1", "dense_4h_to_h": "dense_h_to_4h"}
 # These rows go into the residual stream, a score or an activation function, where no factor can be undone.
-_FIXED_ROWS = re.compile(
-    r"(?:q|k|o|out|gate|down|c|q_a|q_b)_proj|kv_a_proj_with_mqa|w1|w2|gate|router|c_fc|fc_in|fc_out|fc2|dense\w*"
-)
+_FIXED_ROWS = re.compile(r"(?:q|k|o|out|gate|down|q_a|q_b)_proj|kv_a_proj_with_mqa|w2|gate|router|dense")
 _FEEDS_NO_MATRIX = re.compile(r"[qk]_(?:layer)?norm|post_(?:attention|feedforward|mlp)_layernorm")
 
 
@@ -54,20 +53,32 @@ class Wiring:
         self.norm_of: dict[str, str] = {}
         self.producer_of: dict[str, str] = {}  # the layer whose rows feed a layer's columns
         self.activation_of: dict[str, str] = {}  # the tensor by which AWQ divides the activation before a layer
+        self._fixed_rows: set[str] = set()
+        self._fixed_columns: set[str] = set()
+        activation = "".join(
+            str(self._config.get(key) or "") for key in ("hidden_act", "activation_function", "activation")
+        )
         for module in (module for module, shape in shapes.items() if len(shape) == 2):
             parent, _, member = module.rpartition(".")
             scales = [f"{parent}.{name}.scales" for name in ("act", "gelu_impl", "act_fn", "activation_fn")]
             producers = [f"{parent}.{name}" for name in _FED_BY_ROWS.get(member, ())]
-            if member == "fc2" and self._config.get("activation_function") == "relu":
-                producers = [f"{parent}.fc1"]
+            first = f"{parent}.{_FIRST_LAYERS.get(member)}"
+            if shapes.get(first, ())[:1] == shapes[module][1:]:  # a fused gate would make it twice as tall
+                if activation == "relu":
+                    producers = [first]
+                elif "relu" not in activation:  # no factor passes through a GELU
+                    self._fixed_rows.add(first)
+                    self._fixed_columns.add(module)
+            if member == "w2" and f"{parent}.w3" in shapes:
+                self._fixed_rows.add(f"{parent}.w1")
             if norm := self._feeding_norm(module):
                 self.norm_of[module] = norm
-            elif member in (*_FED_BY_ACTIVATION, "down_proj") and (found := [n for n in scales if n in tensors]):
+            elif member in (*_FIRST_LAYERS, "down_proj") and (found := [n for n in scales if n in tensors]):
                 self.activation_of[module] = found[0]
             elif found := [name for name in producers if self._can_feed(name, module)]:
                 self.producer_of[module] = found[0]
         self.consumer_of = {producer: module for module, producer in self.producer_of.items()}
-        self._fed = self.norm_of.keys() | self.producer_of.keys() | self.activation_of.keys()
+        self._fed = self.norm_of.keys() | self.producer_of.keys() | self.activation_of.keys() | self._fixed_columns
         self.activation_scales = set(self.activation_of.values())
         self.norms_in: dict[str | None, set[str]] = defaultdict(set)  # those that feed a matrix, by block
         for norm in self.norm_of.values():
@@ -80,7 +91,9 @@ class Wiring:
         """Returns the dimensions of a matrix along which it may be rescaled in a way that is not known here."""
         if block_of(module) is None:
             return ()
-        rows_known = module in self.consumer_of or _FIXED_ROWS.fullmatch(module.rpartition(".")[2])
+        member = module.rpartition(".")[2]
+        rows_known = module in self.consumer_of or module in self._fixed_rows
+        rows_known |= member in _FIRST_LAYERS or _FIXED_ROWS.fullmatch(member) is not None
         return (0,) * (not rows_known) + (1,) * (module not in self._fed)
 
     def may_feed_unknown(self, module: str) -> bool:
