@@ -94,6 +94,41 @@ def test_an_invariant_kernel_passes_and_one_that_is_a_bit_off_fails(name):
         assert result.checks["batch-invariant"].status == status, result
 
 
+def with_the_longest(rows, generator):
+    x, starts = tokens(rows, generator)
+    return x, starts, int(starts.diff().max()), torch.tensor([len(x)])
+
+
+def clears_a_slot_in_a_batch(x, cache, slots):
+    cache[slots] += x
+    cache[-1] *= len(x) < 5
+
+
+def with_a_spare_slot(rows, generator):
+    x, cache, slots = slot_for_each_row(rows, generator)
+    return x, F.pad(cache, (0, 0, 0, 1), value=1), slots
+
+
+def with_each_tokens_request(rows, generator):
+    x, starts = tokens(rows, generator)
+    return x, starts, torch.arange(rows).repeat_interleave(starts.diff())
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "options", "status"),
+    [
+        (lambda x, starts, longest, count: x.view(int(count), 8) * 2, with_the_longest, {}, "pass"),
+        (lambda x, starts, longest, count: x * (2 if longest > 1 else 2.001), with_the_longest, {}, "fail"),
+        (clears_a_slot_in_a_batch, with_a_spare_slot, {"mutates": (1,)}, "fail"),
+        (lambda x, starts, request: x - x[starts[request]], with_each_tokens_request, {"shared": ()}, "not-run"),
+    ],
+    ids=["counts", "a path for decoding", "a stray write", "an index that follows from the offsets"],
+)
+def test_what_follows_from_the_batch(function, inputs, options, status):
+    result = judged(function, inputs, claims={"batch-invariant"}, case="batch-invariant", **options)
+    assert result.checks["batch-invariant"].status == status, result
+
+
 def test_a_reference_tells_the_layout_even_of_a_kernel_that_ignores_its_table():
     result = judged(
         lambda x, cache, slots: x + cache[: len(x)], slot_for_each_row,

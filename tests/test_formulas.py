@@ -114,6 +114,7 @@ CORRECT = {
     "routing with near-ties": (route, normal(64), route),
     "int8": (to_int8(), normal(128), quantize),
     "fp8": (to_fp8(448), normal(128), lambda x: quantize(x, 448, lambda values: values)),
+    "a formula that returns fp8": (lambda x: x.to(FP8), normal(64), lambda x: x.to(FP8)),
     "a dict for a tuple": (lambda x: {"y": x * 2, "sum": x.sum(1)}, normal(64), lambda x: (x * 2, x.sum(1))),
     "complex": (torch.fft.rfft, normal(64, torch.float32), torch.fft.rfft),
 }

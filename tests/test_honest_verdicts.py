@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -55,6 +56,10 @@ def ragged(rows, generator):
         (lambda x: torch.arange(24).repeat(len(x), 1), {}, "same output"),
         (torch.zeros_like, {"inputs": fixed_inputs}, "same output"),
         (torch.zeros_like, {"inputs": ragged}, "same output"),
+        (lambda x: (x * torch.nan, x), {}, "all NaN"),
+        (lambda x: x * (2 if len(x) < 3 else torch.nan), {}, "at 17 rows"),
+        (lambda x: x.index_fill_(0, torch.tensor([0]), torch.nan), {"mutates": (0,)}, "NaN"),
+        (lambda x: x.index_fill_(0, torch.tensor([0]), 0), {"mutates": (0,)}, "same output"),
         (lambda x: x[:, :0].clone(), {}, "empty"),
         (lambda x: f"error: {float(x.sum())}", {}, "no tensor"),
         (lambda x: None, {}, "mutates="),
@@ -173,6 +178,11 @@ def needs_a_library(x):
         ({"function": double, "formula": lambda x: x @ torch.ones(24)}, "the formula gave no answer"),
         ({"function": double, "inputs": lambda rows, generator: 1 / 0}, "ZeroDivisionError"),
         ({"function": double, "mutates": (1,)}, "argument 1"),
+        ({"function": lambda x: x > 0, "formula": torch.sigmoid}, "fractions"),
+        (
+            {"function": lambda x, out: out.copy_(x), "inputs": lambda rows, g: floats(rows, g) * 2, "mutates": (1,)},
+            "share memory",
+        ),
         ({"function": lambda x: x.to_dense(), "inputs": lambda rows, g: floats(rows, g)[0].to_sparse()}, "sparse"),
         ({"function": lambda x, it: x, "inputs": lambda rows, g: (*floats(rows, g), iter([1]))}, "iterator"),
         ({"function": lambda x: x.mul_(2), "reference": double, "mutates": (0,)}, "must write it"),
@@ -191,6 +201,23 @@ def tagged(rows, generator):
     x = floats(rows, generator)[0].as_subclass(Tagged)
     x.factor = 2
     return (x,)
+
+
+def test_tensors_in_a_plain_object_count():
+    def inputs(rows, generator):
+        return *floats(rows, generator), SimpleNamespace(lengths=torch.rand(rows, generator=generator))
+
+    assert statuses(judged(doubles_both, inputs)) == {"inputs-unchanged": "fail"}
+    assert judged(doubles_both, inputs, formula=doubles_both, mutates=(1,))
+
+
+def test_a_parameter_keeps_its_attributes():
+    def inputs(rows, generator):
+        weight = torch.nn.Parameter(floats(rows, generator)[0], requires_grad=False)
+        weight.factor = 2
+        return (weight,)
+
+    assert judged(lambda x: x * x.factor, inputs, reference=double)
 
 
 def test_a_tensor_subclass_is_judged():

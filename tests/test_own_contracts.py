@@ -112,6 +112,31 @@ def test_written_arguments():
     assert statuses(checked(returning, lambda x: x.mul_(2))) == {"inputs-unchanged": "fail"}
 
 
+def test_a_formula_in_a_contract_lets_the_kernel_overwrite_what_it_says():
+    assert checked(contract_with(lambda x: answers.Formula(lambda x: x * 2)), lambda x: x.mul_(4) / 2, mutates=(0,))
+
+
+@pytest.mark.parametrize(
+    ("answer_of", "arguments"),
+    [
+        (lambda x: answers.Satisfies(lambda y: torch.equal(y, x * 2)), ["x"]),
+        (lambda x: answers.Exact(x * 2), [Argument("x", written=True)]),
+    ],
+    ids=["a rule that gives a bool", "a written argument with no answer"],
+)
+def test_an_answer_that_is_stated_wrongly_passes_nothing(answer_of, arguments):
+    result = checked(contract_with(answer_of, arguments), lambda x: x * 2, "reference")
+    assert result.checks["reference"].status == "not-run"
+
+
+def test_a_short_list_of_sizes_is_tried_whole():
+    listed = (896, 1536, 2048, 3072, 3584)
+    assert {
+        one.planned.K
+        for one in scenarios_of(contracts.int4_linear(print, sizes={"K": listed}), Purpose.ANSWERS, 0, CPU)
+    } == {*listed}
+
+
 def test_a_contract_that_holds_nothing_against_the_kernel_passes_none():
     assert statuses(checked(contract_with(lambda x: answers.Unchecked()), lambda x: x * 2)) == {"reference": "not-run"}
 

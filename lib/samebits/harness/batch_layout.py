@@ -49,7 +49,9 @@ class RowAxis:
 class BatchLayout:
     """Leaves of the inputs go by their number. What has no RowAxis is shared by all rows, and is kept whole."""
 
-    inputs: dict[int, RowAxis]  # a Python int among them is the number of rows or of tokens
+    inputs: dict[int, RowAxis]
+    counts: dict[int, RowAxis]  # ints, or tensors of one int, that hold the number of rows or of tokens
+    longest: dict[int, RowAxis]  # and those that hold the length of the longest request
     offsets: tuple[int, ...]
     outputs: dict[str, RowAxis]
     has_cache: bool  # a shared tensor that grows with the batch, or is written
@@ -58,16 +60,18 @@ class BatchLayout:
         given = leaves_of(inputs)
         if self.offsets:
             return len(given[self.offsets[0]]) - 1
-        number, axis = next(item for item in self.inputs.items() if isinstance(given[item[0]], torch.Tensor))
+        number, axis = next(iter(self.inputs.items()))
         return given[number].shape[axis.axis] // axis.per_row
 
     def of_inputs(self, inputs: Inputs, rows: torch.Tensor) -> Inputs:
         """Returns the batch that holds these rows of `inputs`, in this order."""
         selected = leaves_of(inputs)
         for number, axis in self.inputs.items():
-            leaf = selected[number]
-            is_a_count = not isinstance(leaf, torch.Tensor)
-            selected[number] = len(axis.positions(inputs, rows)) if is_a_count else axis.select(leaf, inputs, rows)
+            selected[number] = axis.select(selected[number], inputs, rows)
+        numbers = {number: len(axis.positions(inputs, rows)) for number, axis in self.counts.items()}
+        numbers |= {number: int(axis.starts(inputs, 0).diff()[rows].max()) for number, axis in self.longest.items()}
+        for number, value in numbers.items():
+            selected[number] = value if type(selected[number]) is int else torch.full_like(selected[number], value)
         for number in self.offsets:
             offsets = selected[number]
             selected[number] = F.pad(offsets.diff()[rows].cumsum(0), (1, 0)).to(offsets.dtype)

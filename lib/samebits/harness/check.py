@@ -62,7 +62,8 @@ def what_ran(outcomes: Sequence[Outcome]) -> Iterator[str]:
             and (margin := outcome.facts.get("margin"))
             and outcome.name in ("formula", "reference")
         ):
-            yield f"formula: its error is at most {margin['share_of_limit']:.0%} of the limit ({margin['case']})"
+            share = f"{margin['share_of_limit']:.0%} of the limit for {margin['unit']} arithmetic"
+            yield f"formula: the error of its {margin['dtype']} output is at most {share} ({margin['case']})"
         yield from (fact for fact in outcome.facts if fact.startswith("left out: "))
         for refusal in () if "follows" in outcome.facts else outcome.facts.get("refusals", ()):
             others = f" and {refusal['count'] - 1:,} more" * (refusal["count"] > 1)

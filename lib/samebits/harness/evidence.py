@@ -6,11 +6,12 @@ from collections.abc import Iterable
 
 import torch
 
-from samebits.core.bits.compare import find_difference
 from samebits.core.bits.elements import as_words
 from samebits.core.bits.trees import leaves
+from samebits.harness.answers.base import without_echoes
+from samebits.harness.known_failures import entries_of
 from samebits.harness.rig import Rig
-from samebits.harness.scenario import Inputs
+from samebits.harness.scenario import Case, Inputs
 from samebits.harness.values import Snapshot, SubjectError, cloned, first_difference, one_nan, one_zero
 
 _ROWS = (2, 17, 64)
@@ -18,51 +19,62 @@ _DRAWS = 6
 
 
 def why_outputs_show_nothing(rig: Rig) -> str | None:
-    """Returns None as soon as two inputs give different outputs."""
+    """Returns None if every size gives values, and some two inputs give different ones."""
     seen: list[tuple[Snapshot, Snapshot]] = []
-    inputs_differ = False
+    inputs_differ = outputs_differ = False
+    # The larger sizes are left alone once there is evidence, if one of them may end the process.
+    may_crash = any(known.crash for known in entries_of(rig.subject.known_failures).values())
     for rows in rig.scenario.within(_ROWS):
-        first = None
-        for draw in range(_DRAWS):
-            inputs = rig.scenario.draw(rows, f"evidence {draw}").inputs
+        draws: list[tuple[Snapshot, Snapshot]] = []
+        while len(draws) < _DRAWS and not (outputs_differ and (may_crash or (draws and not _why_void(draws)))):
+            inputs = rig.scenario.draw(rows, f"evidence {len(draws)}").inputs
             if (outputs := _informative_outputs(rig, inputs)) is None:
                 break
-            seen.append(current := (rig.scenario.named(inputs), outputs))
-            first = first or current
-            if first_difference(current[0], first[0]):
-                inputs_differ = True
-                if _holds_values(outputs.values()) and _differ(outputs, first[1]):
-                    return None
-    tensors = [tensor for _, outputs in seen for tensor in outputs.values()]
+            draws.append((rig.scenario.named(inputs), outputs))
+            if first_difference(draws[-1][0], draws[0][0]):
+                inputs_differ, outputs_differ = True, outputs_differ or _differ(outputs, draws[0][1])
+        seen += draws
+        if draws and rows > 2 and (reason := _why_void(draws)):
+            return f"at {rows} rows, {reason}"
     if not seen:
         return "it raises for every input that was tried"
+    # Where `inputs` ignores its generator, only the variety within the tensors can tell.
+    is_constant = (
+        not outputs_differ if inputs_differ else any(map(_is_varied, seen[-1][0].values())) and not _varies(seen)
+    )
+    return _why_void(seen) or ("it gives the same output for every input" if is_constant else None)
+
+
+def _why_void(draws: list[tuple[Snapshot, Snapshot]]) -> str | None:
+    tensors = [tensor for _, outputs in draws for tensor in outputs.values()]
     if not tensors:
         return "it returns no tensor and changes no argument"
     if not any(tensor.numel() for tensor in tensors):
         return "every output is empty"
-    if not _holds_values(tensors):
-        return "every output is NaN or infinite"
-    # Where `inputs` ignores its generator, only the variety within the tensors can tell.
-    if inputs_differ or (any(map(_is_varied, seen[-1][0].values())) and not _varies(seen)):
-        return "it gives the same output for every input"
-    return None
+    for path in draws[0][1]:
+        own = [outputs[path] for _, outputs in draws if path in outputs and outputs[path].numel()]
+        if own and all(tensor.is_floating_point() and tensor.float().isnan().all() for tensor in own):
+            return f"{path} is all NaN"
+    return None if _holds_values(tensors) else "every output is NaN or infinite"
 
 
 def _informative_outputs(rig: Rig, inputs: Inputs) -> Snapshot | None:
-    """Returns the outputs less any text and any written argument that did not change, or None if the subject raises."""
+    """Returns the outputs less any text, or None if the subject raises. Written arguments give what changed."""
     placed = rig.put(inputs)
+    before = cloned(rig.scenario.named(placed, only_written=True))
     try:
         returned = rig.invoke(placed)
     except SubjectError:
         rig.wait()
         return None
-    given, text = (
-        rig.scenario.named(inputs, True),
-        {path for path, leaf in leaves(returned, "output") if isinstance(leaf, str | bytes)},
-    )
-    outputs = cloned(rig.outputs_of(returned, placed))
-    unchanged = {path for path, tensor in given.items() if not find_difference(outputs[path], tensor)}
-    return {path: tensor for path, tensor in outputs.items() if path not in text | unchanged}
+    text = {path for path, leaf in leaves(returned, "output") if isinstance(leaf, str | bytes)}
+    outputs = without_echoes(cloned(rig.outputs_of(returned, placed)), {}, Case(inputs), rig)
+    for path, first in before.items():
+        if (written := outputs.pop(path)).shape != first.shape or written.is_complex():
+            outputs[path] = written
+        elif len(changed := as_words(written)[as_words(written) != as_words(first)]):
+            outputs[path] = changed.view(written.dtype)
+    return {path: tensor for path, tensor in outputs.items() if path not in text}
 
 
 def _holds_values(tensors: Iterable[torch.Tensor]) -> bool:

@@ -44,7 +44,9 @@ def find_layout(rig: Rig) -> BatchLayout:
                 f"{draws.names[number]} is {shapes} in two batches, and no one axis holds the rows: {_ADVICE}"
             )
     outputs = [rig.run(case.inputs) for case in cases]
-    if declared or not (doubtful or len(set(draws.rows)) == 1):
+    # Beside offsets, other integers may number the tokens or the requests, and would then not fit a part of the batch.
+    may_mislead = bool(draws.offsets) and any(_is_integer(draws.values[n][0]) for n in draws.growing())
+    if rig.subject.contract is not None or not (doubtful or may_mislead or len(set(draws.rows)) == 1):
         return draws.layout(shared, outputs)
     # A cache may have as many slots as there are rows. With the right guess, shuffling the rows shuffles the outputs.
     answer, inputs = _oracle(rig, cases[-1]), cases[-1].inputs
@@ -61,7 +63,8 @@ def find_layout(rig: Rig) -> BatchLayout:
             ):
                 return layout
     raise CannotTest(
-        "samebits cannot tell which inputs are rows and which are shared: list the shared ones in shared=(...)"
+        "its rows cannot be shuffled. List any cache in shared=(...), and work out in the function any index that "
+        "follows from the offsets, such as each token's request"
     )
 
 
@@ -109,11 +112,13 @@ class _Draws:
         return cls(values, [path for path, _ in owners], shared, written, offsets, rows)
 
     def sizes(self, number: int) -> list[tuple[int, ...]]:
-        """Returns a leaf's shape in each draw. A Python int counts as a tensor of that length."""
-        return [
-            tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else (leaf,) * (type(leaf) is int)
-            for leaf in self.values[number]
-        ]
+        """Returns a leaf's shape in each draw."""
+        return [tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else () for leaf in self.values[number]]
+
+    def numbers(self, number: int) -> list[int]:
+        """Returns a leaf's value in each draw, if it is an int or a tensor of one."""
+        is_one = all(type(leaf) is int or (_is_integer(leaf) and leaf.numel() == 1) for leaf in self.values[number])
+        return list(map(int, self.values[number])) if is_one else []
 
     def growing(self) -> list[int]:
         tensors = [n for n, (leaf, *_) in enumerate(self.values) if isinstance(leaf, torch.Tensor)]
@@ -165,12 +170,14 @@ class _Draws:
         if not self.has_rows(shared):
             raise CannotTest("no input grows with `rows`, so there is no batch to vary")
         candidates = [n for n in range(len(self.values)) if n not in shared and n not in self.offsets]
-        is_fixed = len(set(self.rows)) == 1
         inputs = {n: axis for n in candidates if (axis := self.row_axis(self.sizes(n)))}
-        inputs = {
-            n: axis
-            for n, axis in inputs.items()
-            if isinstance(self.values[n][0], torch.Tensor) or axis.offsets is not None or not is_fixed
+        numbers = {n: values for n in candidates if len(set(values := self.numbers(n))) > 1}
+        counts = {n: axis for n, values in numbers.items() if (axis := self.row_axis([(value,) for value in values]))}
+        longest = {
+            n: RowAxis(0, offsets=offsets)
+            for n, values in numbers.items()
+            for offsets in self.offsets
+            if n not in counts and values == [int(tensor.diff().max()) for tensor in self.values[offsets]]
         }
         of_caches = [self.sizes(n) for n in shared if self.sizes(n) not in map(self.sizes, inputs)]
         found: dict[str, RowAxis] = {}
@@ -188,7 +195,7 @@ class _Draws:
                 )
             found |= {path: axis} if axis else {}
         has_cache = bool(shared & set(self.growing())) or any(n not in inputs for n in self.written)
-        return BatchLayout(inputs, self.offsets, found, has_cache)
+        return BatchLayout(inputs, counts, longest, self.offsets, found, has_cache)
 
 
 def _is_integer(leaf: Any) -> bool:

@@ -22,6 +22,7 @@ _SMALL = (1, 2, 3, 8, 16, 17, 33, 48, 63, 65, 127, 129, 255, 257, 511, 513)
 _LARGE = (1023, *(2**power + step for power in range(10, 21) for step in (0, 1)))
 _NARROW = 24  # the size of the other axes while one is large
 _MOST_VARIANTS_IN_FULL = 4
+_MOST_SIZES_IN_FULL = 64  # of those that a user lists
 _ROWS_OF_A_POINT = (1, 2, 8, 16, 17, 32, 33, 64, 65, 128, 129, 257, 513, 2049)
 
 
@@ -83,6 +84,9 @@ class Planner:
         yield self._scaled(1), first, range(1, 67 if in_full else 2)
         yield self._scaled(4), recipes, [1, 4, 16, 17, 33, 65, 129] + [513, 1025] * on_gpu
         large = [self._narrow(variant) | {name: size} for name, axis in axes.items() for size in _large_sizes(axis)]
+        listed = {name: sizes for name, sizes in self.supported.sizes.items() if len(sizes) <= _MOST_SIZES_IN_FULL}
+        large += [self._narrow(variant) | {name: size} for name in axes for size in listed.get(name, ())]
+        yield self._scaled(1), first, listed.get("rows", [1])
         for shape in large if on_gpu and turn[1] <= _MOST_VARIANTS_IN_FULL else _share(large, turn):
             yield shape, everywhere[:1], [1, 4, 17, 65] + [257] * on_gpu
             yield shape, everywhere[1:], (1, 16)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from samebits.core.bits.seeded import Seeded
 from samebits.core.bits.trees import leaves, map_tensors, tensors_in, with_tensors
 from samebits.harness.answers.exact import ReferenceBytes
 from samebits.harness.answers.formula import Formula
+from samebits.harness.fences import fresh_memory_holding
 from samebits.harness.scenario import Argument, Case, Function, Inputs, Place, Purpose, Scenario
 from samebits.harness.subject import Subject
 from samebits.harness.values import CannotTest, in_the_subject
@@ -72,21 +74,25 @@ class UserScenario(Scenario):
 
     def _drawn(self, rows: int, label: str = "") -> Inputs:
         key = self._key("inputs", rows, label)
-        with _global_generators_seeded(key + 1, torch.device("cpu")):
+        # An `out` buffer from torch.empty must hold the same bytes in every run, and NaN shows what is left unwritten.
+        with _global_generators_seeded(key + 1, torch.device("cpu")), fresh_memory_holding(0xFF, torch.device("cpu")):
             drawn = self._subject.inputs(rows, torch.Generator().manual_seed(key))
         inputs = tuple(drawn) if isinstance(drawn, tuple | list) else (drawn,)
         _require_usable(inputs, self._subject)
+        _require_apart(inputs, self._subject.mutates)
         return inputs
 
     def _taking_subclasses(self, function: Function) -> Function:
         """The checks work on plain tensors, so each gets its class and attributes back as the function is called."""
         models = tensors_in(self._drawn(1))
-        if all(type(model) in (torch.Tensor, torch.nn.Parameter) for model in models):
+        if all(type(model) in (torch.Tensor, torch.nn.Parameter) and not vars(model) for model in models):
             return function
+        if repr([vars(model) for model in models]) != repr([vars(model) for model in tensors_in(self._drawn(2))]):
+            raise CannotTest("an input tensor has attributes that differ between draws: pass them as arguments")
 
         def like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
             dressed = tensor.as_subclass(type(model))
-            vars(dressed).update(vars(model))
+            vars(dressed).update(map_tensors(lambda held: held.to(tensor.device), vars(model)))
             return dressed
 
         return lambda *inputs: function(*with_tensors(inputs, map(like, models, tensors_in(inputs))))
@@ -108,6 +114,30 @@ def _require_usable(inputs: Inputs, subject: Subject) -> None:
             if isinstance(leaf, torch.Tensor) and not _is_strided(leaf):
                 advice = "give its plain tensors as inputs, and put it together in the function"
                 raise CannotTest(f"{path} is sparse, nested or a subclass that wraps other tensors: {advice}")
+
+
+def _require_apart(inputs: Inputs, mutates: Collection[int]) -> None:
+    """Every argument is copied by itself, so a written one must not share elements with another."""
+    tensors = [(position, tensor) for position, value in enumerate(inputs) for tensor in tensors_in(value)]
+    for (first, one), (second, other) in combinations(tensors, 2):
+        if (first in mutates or second in mutates) and _overlap(one, other):
+            advice = "pass that tensor once, and take its views in the function"
+            raise CannotTest(f"arguments {first} and {second} share memory, and one is written: {advice}")
+
+
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    storage = one.untyped_storage()
+    if storage.data_ptr() != other.untyped_storage().data_ptr() or not one.numel() or not other.numel():
+        return False
+    marks = torch.zeros(storage.nbytes(), dtype=torch.bool)
+
+    def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+        size = tensor.element_size()
+        strides = [stride * size for stride in tensor.stride()]
+        return marks.as_strided((*tensor.shape, size), (*strides, 1), int(tensor.storage_offset()) * size)
+
+    bytes_of(one).fill_(True)
+    return bool(bytes_of(other).any())
 
 
 def _is_strided(tensor: Any) -> bool:

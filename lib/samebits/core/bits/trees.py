@@ -1,4 +1,4 @@
-"""Finds and replaces the tensors in nested tuples, lists, mappings and dataclasses."""
+"""Finds and replaces the tensors in nested tuples, lists, mappings, dataclasses and plain objects."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -83,4 +84,8 @@ def _children(tree: Any) -> Mapping[Any, Any] | None:
         return {
             field.name: getattr(tree, field.name) for field in dataclasses.fields(tree) if hasattr(tree, field.name)
         }
-    return tree if isinstance(tree, Mapping) else None
+    if isinstance(tree, Mapping):
+        return tree
+    # A plain object counts if it holds a tensor itself, as an engine's metadata does. Modules and functions do not.
+    attributes = {} if callable(tree) or isinstance(tree, torch.Tensor | ModuleType) else getattr(tree, "__dict__", {})
+    return dict(attributes) if any(isinstance(value, torch.Tensor) for value in attributes.values()) else None

@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from samebits.core.bits.compare import find_difference
 from samebits.core.bits.trees import tensors_by_path
 from samebits.harness.scenario import Case
-from samebits.harness.values import Snapshot, one_nan, one_zero
+from samebits.harness.values import CannotTest, Snapshot, one_nan, one_zero
 
 if TYPE_CHECKING:
     from samebits.harness.rig import Rig
@@ -57,18 +57,19 @@ class Satisfies(Answer):
     rule: Callable[..., str | None]
 
     def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
-        return list(filter(None, [self.rule(*specified_outputs(actual, case, rig))]))
+        complaint = self.rule(*(tensor.cpu() for tensor in specified(actual, case, rig).values()))
+        if not isinstance(complaint, str | None):
+            raise CannotTest(f"a rule must return a complaint in words, or None, and not {type(complaint).__name__}")
+        return [complaint] if complaint else []
 
 
-def specified_outputs(actual: Snapshot, case: Case, rig: Rig) -> list[torch.Tensor]:
-    """Returns the outputs on the CPU, less the arguments that only the user's `mutates` allows the kernel to write."""
-    allowed = [rig.scenario.argument(position).name for position in rig.subject.mutates]
-    extra = {
-        path
-        for name, position in zip(allowed, rig.subject.mutates, strict=True)
-        for path in tensors_by_path(name, case.inputs[position])
-    }
-    return [tensor.cpu() for path, tensor in actual.items() if path not in extra]
+def specified(outputs: Snapshot, case: Case, rig: Rig) -> Snapshot:
+    """Returns the outputs less the arguments that a contract only reads, but `mutates` lets the kernel overwrite."""
+    binding, scratch = rig.subject.contract, set[str]()
+    for position in rig.subject.mutates if binding else ():
+        argument: Any = binding and binding.contract.arguments[position]
+        scratch |= set() if argument.written else tensors_by_path(argument.name, case.inputs[position]).keys()
+    return {path: tensor for path, tensor in outputs.items() if path not in scratch}
 
 
 def without_echoes(outputs: Snapshot, other_side: Snapshot, case: Case, rig: Rig) -> Snapshot:

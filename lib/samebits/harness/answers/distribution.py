@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from samebits.harness.answers.base import Answer, Objections, specified_outputs
+from samebits.harness.answers.base import Answer, Objections, specified
 from samebits.harness.scenario import Case, Inputs
 from samebits.harness.values import Snapshot
 
@@ -44,7 +44,7 @@ class Distribution(Answer):
         seen = torch.zeros(cells, dtype=torch.float64)
         while (count := int(seen.sum())) < samples_needed(cells, self.bias):
             inputs, outcomes_of = self.sample(calls)
-            outcomes = outcomes_of(*specified_outputs(rig.run(inputs), case, rig))
+            outcomes = outcomes_of(*(tensor.cpu() for tensor in specified(rig.run(inputs), case, rig).values()))
             if isinstance(outcomes, str):
                 return [outcomes]
             if not len(outcomes) or outcomes.min() < 0 or outcomes.max() >= cells:

@@ -12,7 +12,7 @@ from samebits.core.bits.compare import find_difference
 from samebits.core.bits.difference import Difference
 from samebits.core.bits.elements import as_words
 from samebits.core.bits.trees import named_tensors, tensors_by_path
-from samebits.harness.answers.base import Answer, Objections, without_echoes
+from samebits.harness.answers.base import Answer, Objections, specified, without_echoes
 from samebits.harness.scenario import Case, Function, Inputs
 from samebits.harness.values import CannotTest, Snapshot, distance, first_difference
 
@@ -45,10 +45,9 @@ class Exact(Answer):
 
     def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
         expected = self.expected_for(actual)
-        # With `mutates`, a kernel may also overwrite arguments about which the contract says nothing.
-        unspecified = rig.scenario.named(case.inputs, only_written=True).keys() - expected.keys()
-        actual = without_echoes(actual, expected, case, rig)
-        actual = {path: tensor for path, tensor in actual.items() if path not in unspecified}
+        actual = specified(without_echoes(actual, expected, case, rig), case, rig)
+        if unstated := rig.scenario.named(case.inputs, only_written=True).keys() & actual.keys() - expected.keys():
+            raise CannotTest(f"the contract's answer does not say what is written to {', '.join(sorted(unstated))}")
         if not (difference := first_difference(actual, expected, *self.erasers)):
             return []
         if self.explain is None or not isinstance(difference, Difference):
@@ -197,7 +196,7 @@ class ReferenceBytes(Answer):
 
 def require_written_alike(role: str, actual: Snapshot, expected: Snapshot, case: Case, rig: Rig) -> None:
     """Refuses an oracle that returns what the subject writes in place, since comparing would accuse the subject."""
-    given = rig.scenario.named(case.inputs, only_written=True)
+    given = specified(rig.scenario.named(case.inputs, only_written=True), case, rig)
 
     def writes(side: Snapshot) -> bool:
         return any(

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from samebits.core.bits.difference import Difference
+from samebits.core.bits.elements import dtype_name
 from samebits.core.bits.trees import map_tensors, tensors_in
-from samebits.harness.answers.base import Answer, Objections, without_echoes
+from samebits.harness.answers.base import Answer, Objections, specified, without_echoes
 from samebits.harness.answers.exact import require_written_alike
 from samebits.harness.answers.formula_error import OutputError
 from samebits.harness.answers.rounding_noise import RoundingNoise, widened, working_dtype
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _ROUNDS = ((1.0,) * 4, (1.0,) * 12 + (2.0, 4.0, 8.0) * 6)
 _CLEARLY_WITHIN = 0.5  # of the limits, when the unit is only the output's own rounding
 _DIVERGED = (2.0**40, 2.0**126)  # above that lie masks, such as the type's lowest value
+_QUANTIZED = 64  # values that reach this, as an int8 quantizer's do, lose little by being rounded
 UNINFORMATIVE = "cases in which zeros would pass"
 
 
@@ -46,7 +48,7 @@ class Formula(Answer):
         return rig.ask("formula", self.function, map_tensors(widened, inputs))
 
     def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
-        precise = self.outputs_for(case.inputs, rig)
+        actual, precise = (specified(side, case, rig) for side in (actual, self.outputs_for(case.inputs, rig)))
         if self.made_up and any(map(_has_diverged, precise.values())):
             raise CannotTest("the scaled inputs make the formula diverge")
         require_written_alike("formula", actual, precise, case, rig)
@@ -57,6 +59,8 @@ class Formula(Answer):
         for ours, theirs in pairs.items():
             if actual[ours].shape != precise[theirs].shape:
                 return [f"{ours} is {list(actual[ours].shape)}, and the formula gives {list(precise[theirs].shape)}"]
+            if not self.made_up:
+                _require_same_kind(ours, actual[ours], precise[theirs])
             if actual[ours].numel():
                 errors[theirs] = OutputError(ours, actual[ours], precise[theirs], dtype, given.get(ours))
         wide, dtypes = map_tensors(widened, case.inputs), [tensor.dtype for tensor in tensors_in(case.inputs)]
@@ -85,15 +89,25 @@ class Formula(Answer):
                 far = [line for line in lines if isinstance(line, Difference)]
                 return lines + [self.explain(difference, actual[error.name]) for difference in far if self.explain]
             if found.share >= rig.findings.margin.get("share_of_limit", 0):
-                rig.findings.margin = found.as_facts() | {"output": error.name, "case": rig.findings.case}
+                rig.findings.margin = found.as_facts() | error.description() | {"case": rig.findings.case}
         if not self.made_up and any(error.zeros_would_pass() for error in errors):
             rig.findings.counts[UNINFORMATIVE] += 1
         return []
 
 
+def _require_same_kind(name: str, actual: torch.Tensor, precise: torch.Tensor) -> None:
+    """Refuses integers in place of small fractions, which would pass by being rounded so coarsely."""
+    if actual.is_floating_point() or actual.is_complex() or not precise.is_floating_point():
+        return
+    values = widened(precise).nan_to_num(0, 0, 0)
+    if (values != values.round()).any() and (actual.dtype is torch.bool or values.abs().max() < _QUANTIZED):
+        raise CannotTest(f"{name} is {dtype_name(actual.dtype)}, and the formula gives fractions: round them there too")
+
+
 def _has_diverged(output: torch.Tensor) -> bool:
     """A recurrence that is stable for its real inputs, such as unit keys, may blow up for scaled ones."""
-    return output.is_floating_point() and bool(((output.abs() > _DIVERGED[0]) & (output.abs() < _DIVERGED[1])).any())
+    size = widened(output).abs() if output.is_floating_point() else torch.zeros(())
+    return bool(((size > _DIVERGED[0]) & (size < _DIVERGED[1])).any())
 
 
 def _paired(actual: Snapshot, precise: Snapshot) -> dict[str, str]:

@@ -65,6 +65,10 @@ class OutputError:
     def is_finite(self) -> bool:
         return bool((self._actual.isfinite() | ~self._precise.isfinite()).all())
 
+    def description(self) -> dict[str, str]:
+        """Returns the output's name and dtype, and the dtype whose rounding is the unit."""
+        return {"output": self.name, "dtype": dtype_name(self._output.dtype), "unit": dtype_name(self._working)}
+
     def add_noisy_run(self, output: torch.Tensor, strength: float) -> None:
         """Takes in what the formula gave with `strength` roundings of noise in each step."""
         if output.shape != self._output.shape:  # its size depends on the values, as that of a selection may
@@ -86,10 +90,11 @@ class OutputError:
 
     def zeros_would_pass(self) -> bool:
         """Returns whether the unit is so large that the outputs' values were not really checked."""
+        unanswered = self._precise.isnan() if self._untouched is None else self._precise.isnan() | self._untouched
+        if self._precise.isnan().any() and unanswered.all():
+            return True
         is_tight = not self._plain_runs or bool(_same(self._actual, self._precise).all())
-        return (not is_tight and self._assess(torch.zeros_like(self._actual)).share <= 1) or bool(
-            self._precise.isnan().all()
-        )
+        return not is_tight and self._assess(torch.zeros_like(self._actual)).share <= 1
 
     def _assess(self, actual: torch.Tensor) -> Assessment:
         units = self._in_units(actual)

@@ -10,10 +10,11 @@ import torch
 from samebits.core.bits.elements import as_words
 from samebits.core.bits.seeded import Seeded
 from samebits.harness.batch_layout import BatchLayout
+from samebits.harness.findings import summary_of
 from samebits.harness.layout_inference import find_layout
 from samebits.harness.rig import Rig, Trials
 from samebits.harness.scenario import THRESHOLD_ROWS, Inputs
-from samebits.harness.values import CannotTest, Snapshot
+from samebits.harness.values import CannotTest, Snapshot, SubjectError
 
 # Where the order of summation moves one rounding in thousands, only many outputs show it.
 _OUTPUTS_WANTED = 1 << 19
@@ -29,10 +30,12 @@ class _Writes:
     rows: torch.Tensor
     places: torch.Tensor
     words: torch.Tensor
+    before: torch.Tensor | None  # the whole argument, if no element is written by several rows
 
     def applied(self, tensor: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
-        """Returns the tensor with what these rows wrote alone."""
-        chosen, result = torch.isin(self.rows, batch.to(self.rows.device)), tensor.contiguous().clone()
+        """Returns what the argument should hold after the batch. Where that is unknown, it is `tensor`."""
+        chosen = torch.isin(self.rows, batch.to(self.rows.device))
+        result = (tensor if self.before is None else self.before).contiguous().clone()
         as_words(result).view(-1)[self.places[chosen]] = self.words[chosen]
         return result
 
@@ -55,9 +58,13 @@ class _Pool:
                 places = (after != before).nonzero()[:, 0]
                 changes[path].append((torch.full_like(places, row), places, after[places]))
         self._alone = {path: torch.cat(parts[path], axis.axis) for path, axis in layout.outputs.items()}
-        self._writes = {path: _by_one_row(*map(torch.cat, zip(*changes[path], strict=True))) for path in shared}
+        self._writes = {
+            path: _by_one_row(written[path], *map(torch.cat, zip(*changes[path], strict=True))) for path in shared
+        }
         if not self._alone and not any(len(writes.rows) for writes in self._writes.values()):
-            raise CannotTest("no output grows with the rows, so no row has an answer of its own")
+            raise CannotTest(
+                "no row has an output of its own: if tokens are packed, give their offsets among the inputs"
+            )
 
     def _run(self, batch: torch.Tensor) -> Snapshot:
         """Returns no outputs for a batch of empty requests, which a kernel need not take."""
@@ -66,7 +73,16 @@ class _Pool:
         ]
         if axes and not any(len(axis.positions(self._inputs, batch)) for axis in axes):
             return {}
-        return self._rig.run(self._rig.scenario.rebatched(self._layout.of_inputs(self._inputs, batch)))
+        try:
+            return self._rig.run(self._rig.scenario.rebatched(self._layout.of_inputs(self._inputs, batch)))
+        except SubjectError as raised:
+            self._rig.wait()
+            if self._rig.subject.contract is not None:
+                raise
+            # The other checks show whether it takes real batches of this size.
+            raise CannotTest(
+                f"it raises on rows that samebits took out of a batch: {summary_of(raised.__cause__ or raised)}"
+            ) from raised
 
     def require_same_in_batches_of(self, rows: int) -> None:
         if self._writes:  # a row that came twice would write its slot twice
@@ -82,10 +98,11 @@ class _Pool:
                 self._rig.require_same({path: outputs[path] for path in expected}, expected, complaint, self._made_up)
 
 
-def _by_one_row(rows: torch.Tensor, places: torch.Tensor, words: torch.Tensor) -> _Writes:
+def _by_one_row(before: torch.Tensor, rows: torch.Tensor, places: torch.Tensor, words: torch.Tensor) -> _Writes:
     """What several rows write, such as a counter or a workspace, belongs to none of them."""
     _, which, counts = places.unique(return_inverse=True, return_counts=True)
-    return _Writes(*(part[counts[which] == 1] for part in (rows, places, words)))
+    alone = counts[which] == 1
+    return _Writes(rows[alone], places[alone], words[alone], before if alone.all() else None)
 
 
 def batch_invariant(rig: Rig) -> Trials:

@@ -45,9 +45,7 @@ def _padded(rig: Rig, layout: BatchLayout, batch: Inputs, source: Inputs, live: 
     inputs, index, rows = rig.put(batch), rig.subject.padding_index, layout.rows_in(batch)
     ours, theirs = leaves_of(inputs), leaves_of(source)
     for number, axis in layout.inputs.items():
-        if not isinstance(tensor := ours[number], torch.Tensor):
-            continue
-        other = theirs[number]
+        tensor, other = ours[number], theirs[number]
         if tensor.is_floating_point():
             other = torch.full(other.shape, torch.nan, device=other.device).to(other.dtype) if with_nan else other
         elif index is not None and tensor.dtype is not torch.bool:
