@@ -19,6 +19,7 @@ _NAMES_BY_MODULE = {
     "inference.bundles.packing": ["write_bundle"],
     "inference.export.writing": ["write_checkpoint"],
     "inference.checkpoints.formats": ["read_checkpoint"],
+    "inference.scaled": ["Scaled"],
     "inference.table.fp8": ["Fp8Table"],
     "inference.table.config": ["NGramConfig"],
     "inference.table.hashing": ["ngram_ids"],
@@ -85,6 +86,7 @@ if TYPE_CHECKING:
     from samebits.inference.packed.weight import PackedWeight as PackedWeight
     from samebits.inference.packed.weight import concat_rows as concat_rows
     from samebits.inference.packed.weight import pack as pack
+    from samebits.inference.scaled import Scaled as Scaled
     from samebits.inference.table.config import NGramConfig as NGramConfig
     from samebits.inference.table.embedding import NGramEmbedding as NGramEmbedding
     from samebits.inference.table.fp8 import Fp8Table as Fp8Table

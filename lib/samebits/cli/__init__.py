@@ -38,7 +38,7 @@ for _command, _summary in (
     (check.check, "Judge your own kernels and layers."),
     (diff.diff, "Compare safetensors files, bit by bit."),
     (pack.pack, "Pack a model in INT4: a bundle, or a checkpoint to ship."),
-    (verify.verify, "Check a bundle or an INT4 checkpoint."),
+    (verify.verify, "Check a bundle or a quantized checkpoint."),
     (capture.capture, "Sample continuations from a target model."),
     (replay.replay, "Score a drafter on a capture."),
     (parity.parity, "Find where vLLM departs from transformers or itself."),
