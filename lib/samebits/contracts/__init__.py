@@ -6,10 +6,15 @@ from samebits.contracts._cache_write import cache_write
 from samebits.contracts._delta_rule import delta_rule
 from samebits.contracts._draft_selector import draft_selector
 from samebits.contracts._fp8_lookup import fp8_lookup
+from samebits.contracts._gated_activation import gated_activation
 from samebits.contracts._int4_dequantize import int4_dequantize
 from samebits.contracts._int4_linear import int4_linear
+from samebits.contracts._logit_filter import logit_filter
 from samebits.contracts._ngram_ids import ngram_ids
+from samebits.contracts._quantize import quantize
 from samebits.contracts._rejection_sampler import rejection_sampler
+from samebits.contracts._rms_norm import rms_norm
+from samebits.contracts._rotary import rotary
 from samebits.contracts._shards import fused_shards
 
 __all__ = [
@@ -20,8 +25,13 @@ __all__ = [
     "draft_selector",
     "fp8_lookup",
     "fused_shards",
+    "gated_activation",
     "int4_dequantize",
     "int4_linear",
+    "logit_filter",
     "ngram_ids",
+    "quantize",
     "rejection_sampler",
+    "rms_norm",
+    "rotary",
 ]

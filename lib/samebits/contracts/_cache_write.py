@@ -12,6 +12,7 @@ import torch
 from samebits.contracts._options import one_of, weight_dtypes
 from samebits.contracts._pools import HUGE_POOL, PADDING, in_its_pool, shuffled_slots
 from samebits.contracts._rounding import allowed_roundings, by_rounding
+from samebits.contracts._rows import every_value, rows_for_every_value
 from samebits.core.bits.difference import Difference
 from samebits.core.bits.elements import as_words
 from samebits.core.bits.seeded import Seeded, powers_of_two
@@ -117,8 +118,8 @@ def _special_cases(problem: Problem) -> NamedCases:
     pages = min(_LARGE_CACHE_SLOTS, _LARGE_CACHE_ELEMENTS // row) // problem.page
     yield f"rows={rows}-large-cache", partial(_draw, _scattered, problem, rows, problem.bits("large"), pages)
     for number in range(6 if problem.fp8 else 1):  # each with other scales
-        draw = partial(_draw, patterns["consecutive"], problem, problem.nearest_rows(-(-(1 << 16) // row)))
-        yield f"every-value-{number}", partial(draw, problem.bits("every", number), every_value=True)
+        draw = partial(_draw, patterns["consecutive"], problem, rows_for_every_value(problem, row))
+        yield f"every-value-{number}", partial(draw, problem.bits("every", number), of_every_value=True)
 
 
 def _as_an_engine_lays_it_out(layout: str, problem: Problem, rows: int) -> Case:
@@ -139,13 +140,15 @@ def _shuffled_inside(rows: int, bits: Seeded) -> torch.Tensor:
     return slots
 
 
-def _draw(pattern: Slots, problem: Problem, rows: int, bits: Seeded, pages: int = 0, every_value: bool = False) -> Case:
+def _draw(
+    pattern: Slots, problem: Problem, rows: int, bits: Seeded, pages: int = 0, of_every_value: bool = False
+) -> Case:
     pages, shape = max(pages, (rows + rows // 2) // problem.page + 3), (rows, problem.H, problem.D)
     slots = pattern(rows, pages, problem.page, bits)
     caches = [bits.words((pages, problem.page, *shape[1:]), _FP8 if problem.fp8 else problem.dtype) for _ in _CACHES]
     scales = [_scale(bits) for _ in _CACHES if problem.fp8]
-    if every_value:
-        tokens = [_every_value(shape, problem.dtype, bits) for _ in _CACHES]
+    if of_every_value:
+        tokens = [every_value(shape, problem.dtype, bits) for _ in _CACHES]
     elif scales:  # from below the least subnormal to beyond the largest value
         tokens = [(bits.floats(shape, torch.float32, (-11, 9)) * scale).to(problem.dtype) for scale in scales]
     else:
@@ -165,12 +168,6 @@ def _scale(bits: Seeded) -> torch.Tensor:
     """Returns 1, another power of two, or more often a scale with a full mantissa."""
     kinds = [torch.ones(1), powers_of_two(bits.integers(-9, 4, (1,))), bits.floats((1,), torch.float32, (-9, 4)).abs()]
     return kinds[min(2, int(bits.integers(0, 4, ())))].float()
-
-
-def _every_value(shape: tuple[int, ...], dtype: torch.dtype, bits: Seeded) -> torch.Tensor:
-    """Returns every 16-bit pattern if there is room, in any order. For float32 they are those of bfloat16."""
-    patterns = bits.permutation(torch.Size(shape).numel()).to(torch.int16).view(shape)
-    return patterns.view(dtype if dtype.itemsize == 2 else torch.bfloat16).to(dtype)
 
 
 def _quantized(tokens: Pair, caches: Pair, slots: torch.Tensor, scales: Pair, rounding: str) -> Answer:

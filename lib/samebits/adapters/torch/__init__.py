@@ -7,3 +7,5 @@ from samebits.adapters.torch.attention import sdpa_flash as sdpa_flash
 from samebits.adapters.torch.attention import sdpa_math as sdpa_math
 from samebits.adapters.torch.int4 import dense_linear as dense_linear
 from samebits.adapters.torch.int4 import int4_kernel as int4_kernel
+from samebits.adapters.torch.row_by_row import rms_norm as rms_norm
+from samebits.adapters.torch.row_by_row import silu as silu
