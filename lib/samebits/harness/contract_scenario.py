@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from samebits.core.bits.trees import map_tensors, tensors_by_path
+from samebits.core.bits.trees import map_tensors
 from samebits.harness.planner import Planner
 from samebits.harness.problem import Problem, SupportedSizes
 from samebits.harness.scenario import Argument, Case, Function, Inputs, NamedCases, Place, Purpose, Scenario
@@ -70,11 +70,6 @@ class ContractScenario(Scenario):
     def argument(self, position: int) -> Argument:
         argument: Any = self.contract.arguments[position]
         return replace(argument, written=True) if position in self.mutates else argument
-
-    def scratch(self, inputs: Inputs) -> set[str]:
-        declared: Any = self.contract.arguments
-        positions = [position for position in self.mutates if not declared[position].written]
-        return {path for position in positions for path in tensors_by_path(declared[position].name, inputs[position])}
 
     def build(self, device: torch.device, place: Place) -> Function:
         problem, build, weights = self.problem, self.contract.build, map_tensors(place, self.weights)

@@ -108,10 +108,6 @@ class Scenario(ABC):
         """Returns rows that were taken from a batch, with whatever describes the whole batch brought up to date."""
         return inputs
 
-    def scratch(self, inputs: Inputs) -> set[str]:
-        """Returns the names of the tensors that the kernel may overwrite, and of which its contract says nothing."""
-        return set()
-
     def cases(self) -> NamedCases:
         """Yields the cases that are held against their answers, smallest first."""
         for rows in self.within(THRESHOLD_ROWS):

@@ -54,7 +54,6 @@ class Formula(Answer):
         require_written_alike("formula", actual, precise, case, rig)
         given = rig.scenario.named(case.inputs, only_written=True)
         pairs = _paired(without_echoes(actual, precise, case, rig), without_echoes(precise, actual, case, rig))
-        pairs = {ours: theirs for ours, theirs in pairs.items() if ours not in rig.scenario.scratch(case.inputs)}
         dtype, errors = working_dtype([*tensors_in(case.inputs), *actual.values()]), {}
         for ours, theirs in pairs.items():
             if actual[ours].shape != precise[theirs].shape:
