@@ -16,7 +16,7 @@ def check(
         str,
         typer.Argument(
             metavar="FILE[:NAME]",
-            help="A Python file, or one of fla, gemlite, torch and vllm; or one subject of either.",
+            help="A Python file, or a library such as torch, transformers or vllm; or one subject of either.",
         ),
     ],
     device: options.Device = None,
