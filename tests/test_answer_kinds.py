@@ -36,3 +36,10 @@ def test_padding_and_the_largest_sizes_reach_the_subject():
     subject = contract_with(lambda x: answers.Unchecked(), shows_order=True, padding_index=-1)(torch.clone)
     scenarios = scenarios_of(subject, Purpose.ORDER, 0, torch.device("cpu"))
     assert (subject.padding_index, max(one.draw(1).inputs[0].shape[1] for one in scenarios)) == (-1, 3)
+
+
+@pytest.mark.parametrize(("below", "status"), [(20, "pass"), (99, "not-run")])
+def test_masking_in_place_shows_something_unless_all_is_masked(below, status):
+    contract = contract_with(lambda x: answers.Exact(x.masked_fill(x < below, -torch.inf)))
+    subject = contract(lambda x: x.masked_fill_(x < below, -torch.inf), mutates=(0,), max_rows=17)
+    assert samebits.check(subject, "cpu", case="reference").checks["reference"].status == status

@@ -73,7 +73,9 @@ def _informative_outputs(rig: Rig, inputs: Inputs) -> Snapshot | None:
         if (written := outputs.pop(path)).shape != first.shape or written.is_complex():
             outputs[path] = written
         elif len(changed := as_words(written)[as_words(written) != as_words(first)]):
-            outputs[path] = changed.view(written.dtype)
+            # A mask writes only -inf, and what it shows is where.
+            is_a_mask = written.is_floating_point() and changed.view(written.dtype).float().isneginf().all()
+            outputs[path] = written if is_a_mask else changed.view(written.dtype)
     return {path: tensor for path, tensor in outputs.items() if path not in text}
 
 
