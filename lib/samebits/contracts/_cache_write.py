@@ -30,7 +30,7 @@ _FP8 = torch.float8_e4m3fn
 _CACHES = ("k_cache", "v_cache")
 _HAIR = 2.0**-21  # a float32 division may be a product with the reciprocal
 _LARGE_CACHE_SLOTS, _LARGE_CACHE_ELEMENTS = 3 << 15, 1 << 23  # whichever is less
-_POINTS = [
+_POINTS: list[dict[str, Any]] = [
     *({"H": heads, "D": width} for heads, width in ((8, 128), (32, 80), (40, 128), (4, 96), (8, 256), (1, 576))),
     {"H": 1, "D": 8, "rows": (8193, 65537)},
     {"H": 1, "D": 64, "rows": (65,), **HUGE_POOL},
