@@ -16,12 +16,13 @@ import torch
 from samebits.contracts._attention import explanations
 from samebits.contracts._attention.batch import LATENT_VALUE_SIZE, AttentionBatch, as_inputs, formula
 from samebits.contracts._attention.paging import Paging, Shape
-from samebits.core.bits.seeded import Seeded, significant_bits
+from samebits.core.bits.seeded import Seeded, powers_of_two
 from samebits.harness.answers import Answer, CorrectlyRounded, Exact, Formula, OneOf, Unchecked
 from samebits.harness.problem import Problem
 from samebits.harness.scenario import Case
 
 _FP8 = torch.float8_e4m3fn
+_LARGEST_FP8 = 448
 _HAIR = 2.0**-14  # torch's kernel for the CPU needs this much, for its approximate exp
 
 _CODE_BITS = 18  # of a key's position
@@ -32,8 +33,9 @@ _CENSUS_UNIT = 64.0  # keeps the mean over 131,072 keys a normal float16 number
 _CENSUS_SLACK = 1 / 8  # of one key, for a kernel that rounds the result of each split
 
 # A key's weight is 2^-level. ln 2 times each of these is within 0.25% of a bfloat16 number.
-_LEVELS = torch.tensor([0, 1, 2, 3, 6])
-_GRADED_SLACK = 1 / 48  # for rounded scores and weights. A scale that is 1% off moves the lightest keys by 1/28.
+_LEVELS = torch.tensor([0, 1, 2, 3, 6, 12, 24])
+_LEVELS_IN_FLOAT16 = 5  # a kernel may hold its weights in the cache's type, where the others would underflow
+_GRADED_SLACK = 1 / 48  # up to level 6, for rounded scores and weights. A scale that is 1% off gives 1/28 there.
 _GRADED_SOFTCAP, _SOFTCAP_SLACK = 4.0, 1 / 32  # a real cap would hardly bend such small scores
 
 
@@ -93,8 +95,9 @@ class Draw:
 
     def any_mantissas(self, exponents: tuple[int, int]) -> torch.Tensor:
         """Returns a value for each element of the cache, from a table, which is quicker than drawing each."""
-        fraction = significant_bits(_FP8 if self.problem.fp8 else self.dtype)
-        table = self.bits.floats((1 << 12,), self.dtype, exponents, bits=fraction)
+        table = self.bits.floats((1 << 12,), self.dtype, exponents)
+        if self.problem.fp8:
+            table = table.clamp(-_LARGEST_FP8, _LARGEST_FP8).to(_FP8).to(self.dtype)
         places = self.bits.words(self.k_shape, torch.int16).bitwise_and_(len(table) - 1)
         return table.index_select(0, places.flatten().int()).view(self.k_shape)
 
@@ -137,8 +140,8 @@ def needle(draw: Draw, hostile: bool = False) -> Case:
         [sought * unit / 16, rest * unit / 16, torch.full_like(rest, -unit / 8), top / 256], 2
     )
 
-    is_wide = hostile and not draw.problem.fp8
-    v = draw.any_mantissas(((-10, 13) if draw.dtype is torch.float16 else (-24, 24)) if is_wide else (-3, 2))
+    widest = (-9, 8) if draw.problem.fp8 else (-10, 13) if draw.dtype is torch.float16 else (-24, 24)
+    v = draw.any_mantissas(widest if hostile else (-3, 2))
     k, codes = draw.keys_beside(v), 16 * _signs(_gray(paging.position)[:, None] ^ salts[paging.family])
     k[..., columns] = torch.cat([codes, torch.tensor([16.0, 256, 256]).expand(*codes.shape[:2], 3)], 2).to(k.dtype)
 
@@ -191,30 +194,33 @@ def graded(draw: Draw) -> Case:
     The heaviest weight changes along a request, so tiles and splits must be rescaled to each other.
     """
     paging, bits, (slots, kv_heads, size) = draw.paging, draw.bits, draw.k_shape
+    levels = _LEVELS[: _LEVELS_IN_FLOAT16 if draw.problem.fp8 or draw.dtype is torch.float16 else None]
     run = max(8, paging.max_kv_length // 7)
-    lightest = bits.integers(0, 3, (paging.max_kv_length // run + paging.page_size + 1, kv_heads))
-    grade = bits.integers(0, len(_LEVELS) - 1, (slots, kv_heads)).maximum(lightest[paging.position // run])
-    filled = (torch.arange(size) % len(_LEVELS) == torch.arange(len(_LEVELS))[:, None]).to(torch.int8)[grade]
+    heaviest = bits.integers(0, 3, (paging.max_kv_length // run + paging.page_size + 1, kv_heads))
+    grade = bits.integers(0, len(levels) - 1, (slots, kv_heads)).maximum(heaviest[paging.position // run])
+    filled = (torch.arange(size) % len(levels) == torch.arange(len(levels))[:, None]).to(torch.int8)[grade]
     v = (bits.words(draw.k_shape, torch.int8).bitwise_and_(3) * filled).to(draw.dtype).mul_(16)
     k, column = draw.keys_beside(v), int(bits.integers(0, size - 1, ()))
-    k[..., column], draw.q[..., column] = _LEVELS[grade].to(k.dtype), -8.0
-    scores = -math.log(2) * _LEVELS[grade].double()
+    draw.k_scale = 1.5 if draw.problem.fp8 else 1.0  # no power of two; the softmax's scale makes up for it
+    k[..., column], draw.q[..., column] = levels[grade].to(k.dtype), -8.0 * draw.k_scale
+    weights = powers_of_two(-levels[grade])[..., None]
     if draw.softcap:
         draw.softcap = _GRADED_SOFTCAP
-        scores = draw.softcap * torch.tanh(scores / draw.softcap)
+        weights = (draw.softcap * torch.tanh(weights.log() / draw.softcap)).exp()
     draw.draw_sinks(torch.arange(-2, 7) * math.log(2))
 
-    weights = scores.exp()[..., None]
     sums = _sums_over_visible_keys(paging, torch.cat([v[..., : draw.value_size] * weights, weights], dim=2))
     total = draw.per_query_head(sums[..., -1:]) + draw.sink_weights()
     precise = draw.per_query_head(sums[..., :-1]).mul_(draw.v_scale / total)
-    answer = partial(draw.rounded, precise, explain=partial(explanations.wrong_weights, paging, precise, _LEVELS))
-    # Weights that were divided by their sum and rounded to float16 may be subnormal.
-    magnitude = precise * (1 + total / 2**13) if draw.dtype is torch.float16 else None
+    answer = partial(draw.rounded, precise, explain=partial(explanations.wrong_weights, paging, precise, levels))
+    slack = (levels / 6).clamp(min=1).repeat(size)[:size]  # the error of a rounded score grows with it
+    slack[column] = slack.max()  # in a latent cache, keys of every weight fill this one
+    magnitude = precise * slack[: draw.value_size]
+    if draw.dtype is torch.float16:  # weights that were divided by their sum may be subnormal
+        magnitude *= 1 + total / 2**13
     on_the_way = answer(_SOFTCAP_SLACK if draw.softcap else _GRADED_SLACK, magnitude=magnitude)
-    return draw.case(
-        k, v, math.log(2) / 8, on_the_way if draw.softcap else draw.either_rounding(answer(_HAIR), on_the_way)
-    )
+    either = on_the_way if draw.softcap else draw.either_rounding(answer(_HAIR), on_the_way)
+    return draw.case(k, v, math.log(2) / 8 / draw.k_scale, either)
 
 
 def _sums_over_visible_keys(paging: Paging, terms: torch.Tensor) -> torch.Tensor:
