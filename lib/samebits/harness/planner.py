@@ -54,7 +54,8 @@ class Planner:
                     is_usual = fields == usual and recipe is self.contract.recipes[0]
                     problem = Problem(fields, recipe, [], seed, self.device, self.supported_rows, is_usual)
                     problem = planned.setdefault(problem.name, problem)
-                    problem.rows = sorted({*problem.rows, *self._rows(fields, rows)})
+                    capped = [min(count, recipe.max_rows or count) for count in rows]
+                    problem.rows = sorted({*problem.rows, *self._rows(fields, capped)})
         return sorted(planned.values(), key=lambda problem: self.work(problem.fields))
 
     def work(self, fields: Fields) -> int:

@@ -45,7 +45,7 @@ class Recipe:
     """One kind of inputs. `draw(problem, rows, bits)` returns a Case, and takes all its randomness from `bits`.
 
     A recipe that `shows_order` gives no exact answer, and serves the checks that compare a kernel with itself.
-    Unless it is used `at_every_size`, a recipe is left out of the large problems.
+    Unless it is used `at_every_size`, a recipe is left out of the large problems. `max_rows` caps its rows.
     """
 
     name: str
@@ -53,6 +53,7 @@ class Recipe:
     _: KW_ONLY
     shows_order: bool = False
     at_every_size: bool = True
+    max_rows: int | None = None
 
 
 @dataclass
