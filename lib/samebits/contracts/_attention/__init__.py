@@ -41,6 +41,7 @@ _FILLS = {
     "random": recipes.order,
 }
 _SMALLEST_HEAD = 32  # a needle's code must fit, and a census needs columns enough to miss nothing
+_ORDINARY_ROWS = 17  # the special cases have the large batches
 _HUGE_CACHE = 1 << 31  # elements
 
 
@@ -78,12 +79,14 @@ def attention(
         *positive_ints("max_query_length and max_kv_length", (max_query_length, max_kv_length)),
     )
     variants = _variants(weight_dtypes(dtypes), sizes, positive_ints("page_sizes", page_sizes), features)
+    draw = partial(_draw, domain)
     contract = Contract(
         "attention",
         [Argument(name, shared=name.endswith("_cache")) for name in FIELDS],
         [
-            Recipe(name, partial(_draw, domain), shows_order=name == "random", at_every_size=name == "needle")
-            for name in _FILLS
+            Recipe("needle", draw, max_rows=_ORDINARY_ROWS),
+            *(Recipe(name, draw, at_every_size=False, max_rows=4) for name in ("census", "graded", "hostile")),
+            Recipe("random", draw, shows_order=True),
         ],
         variants=[
             variant | {"turn": (number, len(variants)), "roundings": [rounding] if rounding else ["once", "on the way"]}
@@ -92,7 +95,7 @@ def attention(
         points=[{"huge-cache": True, "gpu_only": True, "rows": (1, 2)}],
         build=_build,
         special_cases=partial(_special_cases, domain),
-        most_work=(17, 65),  # requests; the special cases have more
+        most_work=(33, 257),  # requests
         timed=lambda device: {"rows": 64},
         chunks=Chunks(lambda *inputs: as_batch(*inputs).query_starts, _cut),
         rebatched=_rebatched,

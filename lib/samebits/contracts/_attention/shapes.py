@@ -37,7 +37,8 @@ class Domain:
     def ordinary(self, problem: Problem, rows: int, bits: Seeded) -> Shape:
         """Returns a batch whose tensors' shapes depend on `rows` alone: a decode, drafts or a mixed batch."""
         if problem.recipe.shows_order:
-            capacities, queries = _CAPACITIES_FOR_ORDER, _MIXED_FOR_ORDER
+            # Only the first requests are long, since every call copies the whole cache.
+            capacities, queries = _CAPACITIES_FOR_ORDER + _CAPACITIES * 32, _MIXED_FOR_ORDER + _MIXED * 32
         else:
             capacities, queries = _CAPACITIES, ((3,), (1,), _MIXED)[rows % 3]
         largest = [(queries[at % len(queries)], capacities[at % len(capacities)]) for at in range(rows)]
@@ -60,7 +61,7 @@ class Domain:
                     yield name + f"-from-{start}" * (start > 0), shape
 
     def for_formula(self, problem: Problem) -> Shape:
-        lengths = islice(cycle([(20, 20), (1, 150), (4, 67)]), problem.nearest_rows(3))
+        lengths = islice(cycle([(20, 20), (1, 530), (12, 300)]), problem.nearest_rows(3))
         return self._shape(problem, list(lengths))
 
     def _special(self, problem: Problem) -> Iterator[tuple[str, Shape]]:
@@ -127,6 +128,7 @@ def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
     yield "empty-splits", [(1, 2049), (1, 1), (1, 2), (1, 33)]
     costly: list[tuple[str, Lengths]] = [
         ("many-decodes", _decode([1 + at * 7 % 40 for at in range(1025 if on_gpu and finds_keys else 129)])),
+        ("48-decodes", _decode([600 + at * 7 % 40 for at in range(48)])),
         ("many-mixed", [(1 + at % 3, 3 + at * 7 % 40) for at in range(257 if finds_keys else 65)]),
         ("prefill-to-257", [(count, count) for count in (127, 128, 255, 256, 257)]),
         ("chunk-of-513", [(513, 1100)]),
