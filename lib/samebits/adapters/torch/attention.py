@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -63,8 +64,8 @@ def cudnn(batch: AttentionBatch) -> torch.Tensor:
 def _compiled_flex() -> Function:
     from torch.nn.attention.flex_attention import flex_attention
 
-    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: torch.Tensor, blocks: object) -> object:
-        return flex_attention(q, k, v, lambda score, *_: score * scale, blocks, scale=1.0, enable_gqa=True)  # type: ignore[arg-type]
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: torch.Tensor, blocks: Any) -> torch.Tensor:
+        return flex_attention(q, k, v, lambda score, *_: score * scale, blocks, scale=1.0, enable_gqa=True)
 
     return torch.compile(attend, dynamic=True, fullgraph=True)
 
@@ -74,6 +75,7 @@ def flex(batch: AttentionBatch) -> torch.Tensor:
 
     It is compiled only once for each number of heads, since the scale is a tensor and both lengths are padded.
     """
+    from torch.fx.experimental import _config
     from torch.nn.attention.flex_attention import BlockMask
 
     def padded(tensor: torch.Tensor) -> torch.Tensor:
@@ -96,9 +98,8 @@ def flex(batch: AttentionBatch) -> torch.Tensor:
         mask_mod=lambda _, head, query, key: (first[query] <= key) & (key <= last[query]),
         compute_q_blocks=False,
     )
-    from torch.fx.experimental import _config as shapes
-
-    with shapes.patch(use_duck_shape=False):  # or sizes that happen to be equal are compiled as one
+    # With duck shapes, sizes that happen to be equal are compiled as one.
+    with _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
         output = _compiled_flex()(q, k, v, torch.tensor(batch.scale, device=q.device), blocks)
     return output[0, :, : len(batch.q)].transpose(0, 1)
 

@@ -162,15 +162,14 @@ def _at_the_end_of_a_huge_cache(attend: Attend, q: torch.Tensor, *inputs: Any) -
     if torch.cuda.mem_get_info()[0] < 3 * _HUGE_CACHE * k_cache.element_size():
         raise no_room
 
-    def extended(cache: torch.Tensor | None) -> torch.Tensor | None:
-        if cache is None:
-            return None
+    def extended(cache: torch.Tensor) -> torch.Tensor:
         huge = cache.new_zeros(skipped + len(cache), *cache.shape[1:])
         huge[skipped:] = cache
         return huge
 
     try:
-        return attend(as_batch(q, extended(k_cache), extended(v_cache), page_table + skipped, *others))
+        values = None if v_cache is None else extended(v_cache)
+        return attend(as_batch(q, extended(k_cache), values, page_table + skipped, *others))
     except torch.OutOfMemoryError as error:  # another process came first, or the kernel converts the whole cache
         raise no_room from error
     finally:

@@ -36,6 +36,8 @@ class Domain:
 
     def ordinary(self, problem: Problem, rows: int, bits: Seeded) -> Shape:
         """Returns a batch whose tensors' shapes depend on `rows` alone: a decode, drafts or a mixed batch."""
+        capacities: Sequence[int]
+        queries: Sequence[int]
         if problem.recipe.shows_order:
             # Only the first requests are long, since every call copies the whole cache.
             capacities, queries = _CAPACITIES_FOR_ORDER + _CAPACITIES * 32, _MIXED_FOR_ORDER + _MIXED * 32
@@ -81,9 +83,10 @@ class Domain:
             name = "heads{}x{}".format(*heads)
             yield f"{name}-decode", self._shape(problem, _decode([530 if heads[1] <= 4 else 130, 17]), heads)
             yield f"{name}-mixed", self._shape(problem, [(18, 18), (1, 40), (3, 66)], heads)
+        widest = sorted(windows, reverse=True)[:2]
         for turn, (name, lengths) in enumerate(_long_batches(problem)):
-            window = sorted(windows)[-1 - turn % 2 * (len(windows) > 1)] if windows else None
-            yield name, replace(self._shape(problem, lengths, window=window), shares_most=True)
+            wide = widest[turn % len(widest)] if widest else None
+            yield name, replace(self._shape(problem, lengths, window=wide), shares_most=True)
 
     def _heads(self, problem: Problem) -> list[tuple[int, int]]:
         return [pair for pair in self.heads if pair[1] == 1] or [(16, 1)] if problem.latent else list(self.heads)
