@@ -86,7 +86,8 @@ class Domain:
         widest = sorted(windows, reverse=True)[:2]
         for turn, (name, lengths) in enumerate(_long_batches(problem)):
             wide = widest[turn % len(widest)] if widest else None
-            yield name, replace(self._shape(problem, lengths, window=wide), shares_most=True)
+            shape = self._shape(problem, lengths, window=wide)
+            yield f"window{wide}-" * bool(wide) + name, replace(shape, shares_most=True)
 
     def _heads(self, problem: Problem) -> list[tuple[int, int]]:
         return [pair for pair in self.heads if pair[1] == 1] or [(16, 1)] if problem.latent else list(self.heads)
