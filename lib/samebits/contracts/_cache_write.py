@@ -152,7 +152,8 @@ def _draw(
     elif scales:  # from below the least subnormal to beyond the largest value
         tokens = [(bits.floats(shape, torch.float32, (-11, 9)) * scale).to(problem.dtype) for scale in scales]
     else:
-        tokens = [bits.words(shape, problem.dtype).nan_to_num(0.0, -0.0, -0.0) for _ in _CACHES]
+        tokens = [bits.words(shape, problem.dtype).nan_to_num(0, 0, 0) for _ in _CACHES]
+        tokens = [tensor * (bits.words(shape, torch.uint8) >= 8) for tensor in tokens]  # zeros of both signs
     if scales:
         tokens = [tensor.nan_to_num() for tensor in tokens]
     for tensor in tokens:
