@@ -140,10 +140,13 @@ def _special_cases(domain: Domain, problem: Problem) -> NamedCases:
 
     if "huge-cache" in problem.fields:
         return
-    for name, shape in domain.special(problem):
+    for name, shape in domain.in_parts(problem, domain.special(problem)):
         yield name, partial(case, _FILLS[problem.recipe.name], name, shape)
-    # With an FP8 cache, correct kernels may round q and the weights to FP8 too.
-    if problem.recipe.name == "graded" and not problem.fp8:
+    if problem.recipe.name != "graded":
+        return
+    for name, shape in domain.in_parts(problem, domain.for_ramps(problem)):
+        yield name, partial(case, recipes.ramp, name, shape)
+    if not problem.fp8:  # with an FP8 cache, correct kernels may round q and the weights to FP8 too
         yield "formula", partial(case, recipes.near_formula, "formula", domain.for_formula(problem))
 
 

@@ -17,6 +17,11 @@ def which_query(paging: Paging, difference: Difference, actual: torch.Tensor) ->
     return paging.describe_query(token, head)
 
 
+def wrong_rescaling(paging: Paging, difference: Difference, actual: torch.Tensor) -> str:
+    advice = "its scores rise slowly along the keys: look at how tiles and splits are rescaled to a new maximum"
+    return f"{which_query(paging, difference, actual)}:\n  {advice}"
+
+
 def _first_wrong(difference: Difference, actual: torch.Tensor) -> tuple[int, int, torch.Tensor]:
     token, head, _ = difference.samples[0].index
     return token, head, actual[token, head].cpu().double()

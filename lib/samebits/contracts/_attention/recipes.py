@@ -36,7 +36,8 @@ _CENSUS_SLACK = 1 / 8  # of one key, for a kernel that rounds the result of each
 _LEVELS = torch.tensor([0, 1, 2, 3, 6, 12, 24])
 _LEVELS_IN_FLOAT16 = 5  # a kernel may hold its weights in the cache's type, where the others would underflow
 _GRADED_SLACK = 1 / 48  # up to level 6, for rounded scores and weights. A scale that is 1% off gives 1/28 there.
-_GRADED_SOFTCAP, _SOFTCAP_SLACK = 4.0, 1 / 32  # a real cap would hardly bend such small scores
+_GRADED_SOFTCAP = 4.0  # a real cap would hardly bend such small scores
+_ANY_WEIGHTS_SLACK = 1 / 32  # for weights that are no powers of two
 
 
 class Draw:
@@ -209,18 +210,41 @@ def graded(draw: Draw) -> Case:
         weights = (draw.softcap * torch.tanh(weights.log() / draw.softcap)).exp()
     draw.draw_sinks(torch.arange(-2, 7) * math.log(2))
 
-    sums = _sums_over_visible_keys(paging, torch.cat([v[..., : draw.value_size] * weights, weights], dim=2))
-    total = draw.per_query_head(sums[..., -1:]) + draw.sink_weights()
-    precise = draw.per_query_head(sums[..., :-1]).mul_(draw.v_scale / total)
+    precise, total = _weighted_means(draw, v, weights)
     answer = partial(draw.rounded, precise, explain=partial(explanations.wrong_weights, paging, precise, levels))
     slack = (levels / 6).clamp(min=1).repeat(size)[:size]  # the error of a rounded score grows with it
     slack[column] = slack.max()  # in a latent cache, keys of every weight fill this one
     magnitude = precise * slack[: draw.value_size]
     if draw.dtype is torch.float16:  # weights that were divided by their sum may be subnormal
         magnitude *= 1 + total / 2**13
-    on_the_way = answer(_SOFTCAP_SLACK if draw.softcap else _GRADED_SLACK, magnitude=magnitude)
+    on_the_way = answer(_ANY_WEIGHTS_SLACK if draw.softcap else _GRADED_SLACK, magnitude=magnitude)
     either = on_the_way if draw.softcap else draw.either_rounding(answer(_HAIR), on_the_way)
     return draw.case(k, v, math.log(2) / 8 / draw.k_scale, either)
+
+
+def ramp(draw: Draw) -> Case:
+    """Scores rise from -4 along the keys, ever more slowly, so the running maximum moves by steps of every size."""
+    paging, bits = draw.paging, draw.bits
+    # Linear between the powers of two, which stands in for a logarithm that no library promises to round alike.
+    fraction, exponent = torch.frexp(paging.position.clamp(max=paging.max_kv_length - 1) + 1.0)
+    level = (255 - (exponent - 2 + 2 * fraction) * (255 // paging.max_kv_length.bit_length())).long()[:, None]
+    v = bits.words(draw.k_shape, torch.int8).bitwise_and_(3).to(draw.dtype).mul_(16)
+    k, columns = draw.keys_beside(v), bits.permutation(draw.size)[:2]
+    k[..., columns] = torch.stack([level // 16, level % 16], dim=2).to(k.dtype)
+    draw.q[..., columns] = torch.tensor([-16.0, -1.0])
+    scores = level.double().expand(draw.k_shape[:2])[..., None] / -64
+    draw.draw_sinks(torch.arange(-2, 7))
+    weights = (draw.softcap * torch.tanh(scores / draw.softcap) if draw.softcap else scores).exp()
+    precise, _ = _weighted_means(draw, v, weights)
+    explain = partial(explanations.wrong_rescaling, paging)
+    return draw.case(k, v, 1 / 64, draw.rounded(precise, _ANY_WEIGHTS_SLACK, explain=explain))
+
+
+def _weighted_means(draw: Draw, v: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the outputs and each one's sum of weights, for weights [slots, Hkv, 1] that all queries agree on."""
+    sums = _sums_over_visible_keys(draw.paging, torch.cat([v[..., : draw.value_size] * weights, weights], dim=2))
+    total = draw.per_query_head(sums[..., -1:]) + draw.sink_weights()
+    return draw.per_query_head(sums[..., :-1]).mul_(draw.v_scale / total), total
 
 
 def _sums_over_visible_keys(paging: Paging, terms: torch.Tensor) -> torch.Tensor:

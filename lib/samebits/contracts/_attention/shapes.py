@@ -10,9 +10,13 @@ from samebits.contracts._attention.paging import Lengths, Shape
 from samebits.core.bits.seeded import Seeded
 from samebits.harness.problem import Problem
 
+NamedShapes = Iterator[tuple[str, Shape]]
+
 # The most keys of each request of an ordinary batch, in turn, and the queries of a mixed one.
 _CAPACITIES, _CAPACITIES_FOR_ORDER = (300, 40, 17, 70, 33, 130, 20, 9), (1100, 300, 2100, 70, 530, 130, 40, 260)
 _MIXED, _MIXED_FOR_ORDER = (1, 19, 4, 1, 1, 2, 1, 9), (1, 131, 1, 70, 1, 4, 1, 1)
+_TILE_EDGES = (16, 512, 1920, 4096)  # 1,920 is a multiple of the tiles of 48, 80, 96, 160, 192 and 384 keys
+_FIND_KEYS = ("needle", "census")  # at any length; the other recipes weigh them
 _MOST_REQUESTS_IN_PARTS = 24  # a larger batch is there for its size, and not for its lengths
 _LATENT_QUERIES = 33  # each of its tokens has the outputs of a dozen ordinary ones
 
@@ -50,10 +54,10 @@ class Domain:
         lengths = [(q, max(q, most * share >> 11)) for (q, most), share in zip(shape.lengths, eighths, strict=True)]
         return replace(shape, lengths=lengths, capacities=[most for _, most in shape.lengths])
 
-    def special(self, problem: Problem) -> Iterator[tuple[str, Shape]]:
-        """Yields the named batches of a problem, in parts if the kernel takes fewer requests, and without repeats."""
+    def in_parts(self, problem: Problem, batches: NamedShapes) -> NamedShapes:
+        """Yields the batches, in parts if the kernel takes fewer requests, and without repeats."""
         seen = []
-        for name, whole in self._special(problem):
+        for name, whole in batches:
             rows = problem.nearest_rows(len(whole.lengths))
             starts = range(0, min(len(whole.lengths), _MOST_REQUESTS_IN_PARTS), rows)
             for start in starts:
@@ -66,7 +70,14 @@ class Domain:
         lengths = islice(cycle([(20, 20), (1, 530), (12, 300)]), problem.nearest_rows(3))
         return self._shape(problem, list(lengths))
 
-    def _special(self, problem: Problem) -> Iterator[tuple[str, Shape]]:
+    def for_ramps(self, problem: Problem) -> NamedShapes:
+        longest, widest = 2100 if problem.latent else 8200, max(self.windows)
+        batches = {"decode": _decode([longest, 1100, 130]), "mixed": [(4, longest // 2), (20, 1100), (70, 70)]}
+        for name, lengths in batches.items():
+            yield f"ramp-{name}", replace(self._shape(problem, lengths, window=widest), shares_most=True)
+
+    def special(self, problem: Problem) -> NamedShapes:
+        """Yields the batches that every recipe fills."""
         windows = self.windows if problem.window else ()
         for name, lengths in _short_batches(problem):
             yield name, self._shape(problem, lengths)
@@ -79,6 +90,11 @@ class Domain:
             yield f"window{window}-mixed", self._shape(problem, [*near, (67, window + 80)], window=window)
             chunks = [(130, window + 200), (70, window * 3 // 2 + 70), (4, window * 5 // 4 + 4)]
             yield f"window{window}-chunks", self._shape(problem, chunks, window=window)
+            # The first key that the first query sees lies on either side of an edge.
+            edges = _around(*(_TILE_EDGES if window == windows[0] else _TILE_EDGES[:2]))
+            for name, queries in (("decode", 1), ("drafts", 4)) if problem.recipe.name in _FIND_KEYS else ():
+                shape = self._shape(problem, [(queries, edge + window + queries - 1) for edge in edges], window=window)
+                yield f"window{window}-starts-{name}", replace(shape, shares_most=True)
         for heads in self._heads(problem)[1:]:
             name = "heads{}x{}".format(*heads)
             yield f"{name}-decode", self._shape(problem, _decode([530 if heads[1] <= 4 else 130, 17]), heads)
@@ -126,8 +142,7 @@ def _short_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
 def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
     """The first variant gets them all. The others get those that are not costly, and share out the rest."""
     on_gpu, recipe, (number, variants) = problem.device.type == "cuda", problem.recipe.name, problem.turn
-    # Needles and the census find the keys, at any length. The other two weigh them.
-    finds_keys = recipe in ("needle", "census")
+    finds_keys = recipe in _FIND_KEYS
     longest = (17 if on_gpu else 15) - 2 * (not finds_keys) - 2 * problem.latent
     yield "empty-splits", [(1, 2049), (1, 1), (1, 2), (1, 33)]
     costly: list[tuple[str, Lengths]] = [
@@ -136,6 +151,7 @@ def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
         ("many-mixed", [(1 + at % 3, 3 + at * 7 % 40) for at in range(257 if finds_keys else 65)]),
         ("prefill-to-257", [(count, count) for count in (127, 128, 255, 256, 257)]),
         ("chunk-of-513", [(513, 1100)]),
+        ("decode-around-1920", _decode(_around(1920))),
         ("drafts-at-4097", [(4, 4097), (8, 2050), (4, 33)]),
     ]
     if finds_keys:
