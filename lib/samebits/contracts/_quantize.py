@@ -67,6 +67,10 @@ def _hostile(problem: Problem, rows: int, bits: Seeded) -> Case:
     if form.block[0] != 1 or form.scales_are_fp8:  # one huge row would leave nothing of the others
         x = bits.uniform(x.shape, torch.float32) * bits.floats((rows, 1), torch.float32, (1, 3))
         x[bits.integers(0, rows - 1, ()), bits.integers(0, problem.K - 1, ())] *= 16
+    # A maximum that skips part of a row shows only if the row has one peak, and it lies there.
+    peaks = bits.integers(0, problem.K - 1, (rows, 1))
+    peaks[0::3], peaks[2::6] = problem.K - 1, 0
+    x.scatter_(1, peaks, x.abs().amax(dim=1, keepdim=True) * 1.25 * bits.signs((rows, 1)))
     blocks = form.largest_in_blocks(x).shape
     sizes = powers_of_two(bits.integers(-3, 1, blocks)) * (bits.integers(0, 15, blocks) > 0)
     return _case(problem, (x * form.spread(sizes, x.shape)).to(problem.dtype))

@@ -80,7 +80,6 @@ def _draw(problem: Problem, rows: int, bits: Seeded, positions: torch.Tensor | N
     at = bits.integers(0, length - 1, (rows,)) if positions is None else positions
     x = hostile_rows(bits, rows * problem.H, size, dtype).view(rows, problem.H, size)
     cos, sin = (bits.uniform((length, pairs), dtype) for _ in range(2))
-    cos[0], sin[0] = 1, 0
     return Case((x, at, cos, sin), by_rounding(problem.roundings, bound(_answer, problem, x, at, cos, sin)))
 
 
