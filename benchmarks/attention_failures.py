@@ -88,10 +88,10 @@ def a_sink_overflows():
 
 
 def bytes_follow_the_batch(attend):
-    q, k, v = random(200, 4, 128), random(2048, 2, 128), random(2048, 2, 128)
+    q, k, v = random(2048, 4, 128), random(2048, 2, 128), random(2048, 2, 128)
     alone = attend(q[-1:], k, v, [2048])[0]
-    for where, lengths in (("among 200 requests", [2048] * 200), ("in a prefill", [2048])):
-        differing = int((attend(q, k, v, lengths)[-1] != alone).sum())
+    for where, queries, lengths in (("among 200 requests", q[-200:], [2048] * 200), ("in a prefill", q, [2048])):
+        differing = int((attend(queries, k, v, lengths)[-1] != alone).sum())
         print(f"{attend.__name__}: {differing} of {alone.numel()} outputs of a decode differ {where}")
 
 

@@ -93,8 +93,8 @@ _DENSE_HEADS = [
     _known(f"sliced-inputs/*-input0-{view}", "it takes no stride for the last axis of q, and does not check it")
     for view in ("every-second-column", "*transposed")
 ]
-_SEES_THE_FUTURE = "in a prefill that runs past a long window, some queries see later keys"
-_SINK_OVERFLOWS = "the output is zero when a sink leads all the scores of the first split by about 90"
+_SEES_THE_FUTURE = "in a long prefill with a window of 1,000, some queries see later keys"
+_SINK_OVERFLOWS = "the output is zero when a sink leads all the scores of the first split by far"
 
 flash_attention_3 = _adapter(
     flash_attention,
@@ -102,7 +102,7 @@ flash_attention_3 = _adapter(
     supports={"head_sizes": (128,), "features": ("window", "softcap", "sinks", "latent"), "windows": (37, 1000)},
     known_failures=[
         *_SPLITS,
-        _known("reference/*/window1000-chunk*", _SEES_THE_FUTURE),
+        _known("reference/*/window1000-prefill", _SEES_THE_FUTURE),
         _known("reference/*-page16-sinks-needle/*", _SINK_OVERFLOWS),
     ],
 )

@@ -179,8 +179,9 @@ def census(draw: Draw, saturated: bool = False) -> Case:
     one_key = (_CENSUS_UNIT * draw.v_scale / total).expand(*sums.shape[:2], 1)
     explain = partial(explanations.miscounted_keys, paging, marks[..., : draw.value_size], one_key)
     answer = partial(draw.rounded, sums * one_key, explain=explain)
-    once = answer(4 * _HAIR, magnitude=one_key)
-    slack = (2.0**-7 + (paging.last - paging.first)[:, None, None] * 2.0**-10).clamp(max=_CENSUS_SLACK)
+    keys = (paging.last - paging.first + 1)[:, None, None]
+    once = answer(4 * _HAIR, magnitude=one_key * (1 + keys / 4096))  # even float32 errs in a long sum
+    slack = (2.0**-7 + (keys - 1) * 2.0**-10).clamp(max=_CENSUS_SLACK)
     on_the_way = answer(1.0, magnitude=one_key * (slack + 2.0**-7))
     return draw.case(k, v, 0.5 if saturated else draw.size**-0.5, draw.either_rounding(once, on_the_way))
 

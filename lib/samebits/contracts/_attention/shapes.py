@@ -16,6 +16,7 @@ NamedShapes = Iterator[tuple[str, Shape]]
 _CAPACITIES, _CAPACITIES_FOR_ORDER = (300, 40, 17, 70, 33, 130, 20, 9), (1100, 300, 2100, 70, 530, 130, 40, 260)
 _MIXED, _MIXED_FOR_ORDER = (1, 19, 4, 1, 1, 2, 1, 9), (1, 131, 1, 70, 1, 4, 1, 1)
 _TILE_EDGES = (16, 512, 1920, 4096)  # 1,920 is a multiple of the tiles of 48, 80, 96, 160, 192 and 384 keys
+_LONGEST_PREFILLED_WINDOW = (1024, 4096)  # on a CPU and on a GPU
 _FIND_KEYS = ("needle", "census")  # at any length; the other recipes weigh them
 _MOST_REQUESTS_IN_PARTS = 24  # a larger batch is there for its size, and not for its lengths
 _LATENT_QUERIES = 33  # each of its tokens has the outputs of a dozen ordinary ones
@@ -90,6 +91,9 @@ class Domain:
             yield f"window{window}-mixed", self._shape(problem, [*near, (67, window + 80)], window=window)
             chunks = [(130, window + 200), (70, window * 3 // 2 + 70), (4, window * 5 // 4 + 4)]
             yield f"window{window}-chunks", self._shape(problem, chunks, window=window)
+            # So many queries are not split by keys, which can hide a fault in the masks of tiles.
+            if problem.recipe.name == "needle" and window <= _LONGEST_PREFILLED_WINDOW[problem.device.type == "cuda"]:
+                yield f"window{window}-prefill", self._shape(problem, [(2 * window, 2 * window)], window=window)
             # The first key that the first query sees lies on either side of an edge.
             edges = _around(*(_TILE_EDGES if window == windows[0] else _TILE_EDGES[:2]))
             for name, queries in (("decode", 1), ("drafts", 4)) if problem.recipe.name in _FIND_KEYS else ():
