@@ -55,7 +55,7 @@ def test_the_answers_are_those_of_a_plain_loop(dtype, size, page):
     subject = contracts.attention(
         PLAIN, (size,), (page,), EVERY_FEATURE, dtypes=[dtype], heads=[(4, 2), (2, 1)], max_query_length=5
     )
-    wanted, compared = ("rows=2", "page-edges", "window16-mixed", "empty-splits", "ramp-mixed", "formula"), 0
+    wanted, compared = ("rows=2", "page-edges", "window16-mixed", "empty-splits", "ramp-mixed-gentle", "formula"), 0
     for scenario in scenarios(subject):
         for case in (make() for name, make in scenario.cases() if name in wanted):
             answer, right = case.answer, by_loops(as_batch(*case.inputs))

@@ -102,7 +102,7 @@ flash_attention_3 = _adapter(
     supports={"head_sizes": (128,), "features": ("window", "softcap", "sinks", "latent"), "windows": (37, 1000)},
     known_failures=[
         *_SPLITS,
-        _known("reference/*/window1000-prefill", _SEES_THE_FUTURE),
+        _known("reference/*/window1000-prefill*", _SEES_THE_FUTURE),
         _known("reference/*-page16-sinks-needle/*", _SINK_OVERFLOWS),
     ],
 )

@@ -145,7 +145,9 @@ def _special_cases(domain: Domain, problem: Problem) -> NamedCases:
     if problem.recipe.name != "graded":
         return
     for name, shape in domain.in_parts(problem, domain.for_ramps(problem)):
-        yield name, partial(case, recipes.ramp, name, shape)
+        # A softcap that is worked out in 16 bits errs too much on the larger scores of the steep ramp.
+        for slope, scale in [("gentle", 1 / 256), *[("steep", 1 / 64)] * (not problem.softcap)]:
+            yield f"{name}-{slope}", partial(case, partial(recipes.ramp, scale=scale), name, shape)
     if not problem.fp8:  # with an FP8 cache, correct kernels may round q and the weights to FP8 too
         yield "formula", partial(case, recipes.near_formula, "formula", domain.for_formula(problem))
 

@@ -223,22 +223,27 @@ def graded(draw: Draw) -> Case:
     return draw.case(k, v, math.log(2) / 8 / draw.k_scale, either)
 
 
-def ramp(draw: Draw) -> Case:
-    """Scores rise from -4 along the keys, ever more slowly, so the running maximum moves by steps of every size."""
+def ramp(draw: Draw, scale: float) -> Case:
+    """Scores rise along the keys, ever more slowly, so the running maximum moves by steps of every size.
+
+    The keys between two powers of two fill columns of their own, so a shift of weight towards early keys shows.
+    """
     paging, bits = draw.paging, draw.bits
     # Linear between the powers of two, which stands in for a logarithm that no library promises to round alike.
     fraction, exponent = torch.frexp(paging.position.clamp(max=paging.max_kv_length - 1) + 1.0)
     level = (255 - (exponent - 2 + 2 * fraction) * (255 // paging.max_kv_length.bit_length())).long()[:, None]
-    v = bits.words(draw.k_shape, torch.int8).bitwise_and_(3).to(draw.dtype).mul_(16)
+    filled = (exponent[:, None, None] - torch.arange(draw.size)) % 8 == 0
+    v = (bits.words(draw.k_shape, torch.int8).bitwise_and_(3) * filled).to(draw.dtype).mul_(16)
     k, columns = draw.keys_beside(v), bits.permutation(draw.size)[:2]
     k[..., columns] = torch.stack([level // 16, level % 16], dim=2).to(k.dtype)
     draw.q[..., columns] = torch.tensor([-16.0, -1.0])
-    scores = level.double().expand(draw.k_shape[:2])[..., None] / -64
+    scores = level.double().expand(draw.k_shape[:2])[..., None] * -scale
     draw.draw_sinks(torch.arange(-2, 7))
     weights = (draw.softcap * torch.tanh(scores / draw.softcap) if draw.softcap else scores).exp()
-    precise, _ = _weighted_means(draw, v, weights)
+    precise, total = _weighted_means(draw, v, weights)
+    magnitude = precise * (1 + total / 2**13) if draw.dtype is torch.float16 else None
     explain = partial(explanations.wrong_rescaling, paging)
-    return draw.case(k, v, 1 / 64, draw.rounded(precise, _ANY_WEIGHTS_SLACK, explain=explain))
+    return draw.case(k, v, scale, draw.rounded(precise, _ANY_WEIGHTS_SLACK, magnitude=magnitude, explain=explain))
 
 
 def _weighted_means(draw: Draw, v: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

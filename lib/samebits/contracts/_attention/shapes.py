@@ -73,7 +73,10 @@ class Domain:
 
     def for_ramps(self, problem: Problem) -> NamedShapes:
         longest, widest = 2100 if problem.latent else 8200, max(self.windows)
-        batches = {"decode": _decode([longest, 1100, 130]), "mixed": [(4, longest // 2), (20, 1100), (70, 70)]}
+        batches = {
+            "decode": _decode([longest, 1100, 130]),
+            "mixed": [(4, longest), (20, longest), (20, 1100), (70, 70)],
+        }
         for name, lengths in batches.items():
             yield f"ramp-{name}", replace(self._shape(problem, lengths, window=widest), shares_most=True)
 
@@ -140,6 +143,7 @@ def _short_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
     )
     yield "prefill-129", [(129, 129)]
     yield "decode-to-1025", _decode(_around(192, 256, 512, 1024))
+    yield "every-kind", [(3, 9), (130, 130), (1, 40), (8, 130), (40, 300)]
     yield "mixed", [(5, 1030), (33, 97), (1, 1), (64, 320), (1, 40), (17, 49), (16, 16)]
 
 
@@ -161,6 +165,8 @@ def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
     if finds_keys:
         costly += [(f"prefill-{count}", [(count, count)]) for count in (1025, 2049, *[4097] * on_gpu)]
         costly += [("prefill-8193", [(8193, 8193)])] * (on_gpu and recipe == "needle")
+        costly += [("every-kind-beside-1000", [(3, 9), (1000, 1000), (1, 40), (20, 100)])]
+        costly += [("drafts-at-the-longest", [(2, 2**longest), (17, 2**longest - 5)])]
         costly += [("chunk-of-a-long-prompt", [(1, 40), (130, 2 ** (longest - 2) + 67)])]
     for power in range(11, longest + 1):
         keys = [count for count in _around(2**power) if count <= 1 << 17]
