@@ -59,7 +59,7 @@ cli.main()
 
 def test_a_known_failure_takes_one_line(capsys):
     known = [Outcome("vllm", f"case {n}", Status.KNOWN_FAILURE, "upstream " * 30 + "\nmore", "rerun") for n in range(3)]
-    show(Result("card", "gpu", known), Path("out"))
+    show(Result("card", "gpu", [*known, Outcome("vllm", "sound", Status.PASS)]), Path("out"))
     lines = capsys.readouterr().out.splitlines()
     assert [line[:36] for line in lines[:3]] == [f"KNOWN-FAILURE vllm: case {n}: upstream" for n in range(3)]
     assert (len(lines), max(map(len, lines)) < 120, lines[-1][:5]) == (5, True, "pass:")

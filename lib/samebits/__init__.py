@@ -35,7 +35,7 @@ _NAMES_BY_MODULE = {
     "harness.adapter": ["Adapter", "UpstreamFailure"],
     "harness.contract": ["Contract"],
     "harness.problem": ["Axis", "Problem", "Recipe"],
-    "harness.scenario": ["Argument", "Case"],
+    "harness.scenario": ["Argument", "Case", "Chunks"],
     "harness.as_tests": ["tests_for"],
 }
 _MODULES = {"answers": "harness.answers", "contracts": "contracts"}
@@ -66,6 +66,7 @@ if TYPE_CHECKING:
     from samebits.harness.problem import Recipe as Recipe
     from samebits.harness.scenario import Argument as Argument
     from samebits.harness.scenario import Case as Case
+    from samebits.harness.scenario import Chunks as Chunks
     from samebits.harness.subject import Subject as Subject
     from samebits.inference.bundles.component import write_component as write_component
     from samebits.inference.bundles.loading import Bundle as Bundle
