@@ -2,6 +2,7 @@
 
 import math
 import runpy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -90,6 +91,19 @@ def test_rounding_on_the_way_is_named_and_can_be_refused():
     outcome = outcome_of(contracts.attention(attend, **SMALL), case)
     assert (outcome.status, outcome.facts["conventions"]) == (Status.PASS, {"rounding": ["on the way"]})
     assert outcome_of(contracts.attention(attend, rounding="once", **SMALL), case).status is Status.FAIL
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_value_scale_that_is_rounded_counts_as_rounding_on_the_way(dtype):
+    def attend(batch):
+        return PLAIN(batch if batch.v_scale is None else replace(batch, v_scale=batch.v_scale.to(dtype).float()))
+
+    case = f"reference/{'bf16' if dtype is torch.bfloat16 else 'fp16'}-D32-page16-fp8-needle"
+    options = SMALL | {"features": ["fp8-cache"], "dtypes": [dtype]}
+    outcome = outcome_of(contracts.attention(attend, **options), case)
+    assert (outcome.status, outcome.facts["conventions"]) == (Status.PASS, {"rounding": ["on the way"]})
+    assert outcome_of(contracts.attention(attend, rounding="once", **options), case).status is Status.FAIL
+    assert outcome_of(contracts.attention(PLAIN, rounding="once", **options), case).status is Status.PASS
 
 
 def test_a_kernel_that_takes_each_query_alone_keeps_both_claims():

@@ -142,6 +142,8 @@ def _special_cases(domain: Domain, problem: Problem) -> NamedCases:
         return
     for name, shape in domain.in_parts(problem, domain.special(problem)):
         yield name, partial(case, _FILLS[problem.recipe.name], name, shape)
+    if problem.fp8 and problem.recipe.name == "needle":
+        yield "long-scale", partial(case, recipes.needle_with_a_long_scale, "long-scale", domain.for_formula(problem))
     if problem.recipe.name != "graded":
         return
     for name, shape in domain.in_parts(problem, domain.for_ramps(problem)):

@@ -23,6 +23,7 @@ from samebits.harness.scenario import Case
 
 _FP8 = torch.float8_e4m3fn
 _LARGEST_FP8 = 448
+_LONG_VALUE_SCALE = 1 + 2.0**-8 - 2.0**-11 - 2.0**-20  # nearly half an ULP from bfloat16's and float16's numbers
 _HAIR = 2.0**-14  # torch's kernel for the CPU needs this much, for its approximate exp
 
 _CODE_BITS = 18  # of a key's position
@@ -153,8 +154,17 @@ def needle(draw: Draw, hostile: bool = False) -> Case:
     if hostile or draw.dtype is torch.float32:  # a score of 2^14 has only 9 bits left for its fraction
         hair = 2.0**-7 if hostile else 2.0**-10
         return draw.case(k, v, scale, draw.rounded(sought_values.double() * share, hair, explain=explain))
+    if draw.v_scale == _LONG_VALUE_SCALE:
+        answer = partial(draw.rounded, sought_values.double() * share, explain=explain)
+        return draw.case(k, v, scale, draw.either_rounding(answer(_HAIR), answer(2.0**-7)))
     expected = (sought_values.float() * share.float()).to(draw.dtype)
     return draw.case(k, v, scale, Exact(expected, explain=explain, any_zero_sign=True))
+
+
+def needle_with_a_long_scale(draw: Draw) -> Case:
+    """The scale of FP8 values does not fit 16 bits, so a kernel that rounds it rounds on the way."""
+    draw.v_scale = _LONG_VALUE_SCALE
+    return needle(draw)
 
 
 def census(draw: Draw, saturated: bool = False) -> Case:

@@ -106,6 +106,9 @@ class Domain:
             name = "heads{}x{}".format(*heads)
             yield f"{name}-decode", self._shape(problem, _decode([530 if heads[1] <= 4 else 130, 17]), heads)
             yield f"{name}-mixed", self._shape(problem, [(18, 18), (1, 40), (3, 66)], heads)
+            # Kernels pack a group's heads into blocks of rows, whose edges must meet those of the keys' tiles.
+            if problem.recipe.name == "census" and problem.turn[0] == 0:
+                yield f"{name}-chunks", self._shape(problem, [(130, 131 + shift) for shift in range(4)], heads)
         widest = sorted(windows, reverse=True)[:2]
         for turn, (name, lengths) in enumerate(_long_batches(problem)):
             wide = widest[turn % len(widest)] if widest else None
@@ -144,6 +147,9 @@ def _short_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
     yield "prefill-129", [(129, 129)]
     yield "decode-to-1025", _decode(_around(192, 256, 512, 1024))
     yield "every-kind", [(3, 9), (130, 130), (1, 40), (8, 130), (40, 300)]
+    # Ragged batches that a kernel could take for uniform, by their totals, their ends or their keys.
+    yield "mean-of-4-queries", [(4, 70), (2, 33), (6, 107), (4, 70)]
+    yield "equal-keys", [(2, 65), (1, 65), (3, 65)]
     yield "mixed", [(5, 1030), (33, 97), (1, 1), (64, 320), (1, 40), (17, 49), (16, 16)]
 
 
