@@ -1,4 +1,4 @@
-"""transformers' plain layers, against which serving engines are usually compared."""
+"""transformers' norm, activations, rotary embeddings and logits warpers."""
 
 from __future__ import annotations
 

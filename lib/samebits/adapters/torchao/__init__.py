@@ -1,0 +1,1 @@
+"""torchao's paths for the MX and NVFP4 formats."""
