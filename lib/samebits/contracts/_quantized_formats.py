@@ -1,4 +1,4 @@
-"""The formats to which a quantizer may round: their numbers, their blocks and their rules for a scale."""
+"""The formats of quantized matrices: their numbers, their blocks and their rules for a scale."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from samebits.core.bits.seeded import powers_of_two
 from samebits.harness.answers.exact import rounded_once
-from samebits.inference.scaled import FP4_VALUES
+from samebits.inference.scaled import FP4_VALUES, Scaled
 
 Tensor = torch.Tensor
 _FP8 = torch.float8_e4m3fn
@@ -72,6 +72,27 @@ class Format:
             return values.double()
         return (_E4M3 if self.dtype is _FP8 else _E2M1)[values.view(torch.uint8).int()]
 
+    def stored(self, numbers: Tensor) -> Tensor:
+        """Returns the stored form of numbers that the format has."""
+        if self.dtype is not torch.uint8:
+            return numbers.to(self.dtype)
+        # E2M1 has the same bits as the smallest numbers of float16.
+        words = (numbers.half() * 2.0**-14).view(torch.int16)
+        return ((words >> 12) & 8 | (words >> 9) & 7).to(torch.uint8)
+
+    def scales_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Returns the shape of the scales of a matrix, or of a stack of matrices."""
+        steps = self._block_in(shape[-2:])
+        return (*shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], steps, strict=True)))
+
+    def scaled(self, numbers: Tensor, scales: Tensor, global_scale: Tensor | float = 1.0) -> Scaled:
+        """Returns a matrix, or a stack of them, from numbers and scales that the format holds exactly.
+
+        Every format has the integers from -4 to 4, and as scales the powers of two from 2^-6 to 2^8.
+        """
+        block = (self.block[0] or numbers.shape[-2], self.block[1] or numbers.shape[-1])
+        return Scaled(self.stored(numbers), scales.float(), block, torch.as_tensor(global_scale))
+
     def nearest(self, quotients: Tensor, ties: str) -> Tensor:
         """Returns the nearest numbers of the format. Those beyond its range saturate."""
         middles = (self.grid[1:] + self.grid[:-1]) / 2
@@ -87,8 +108,9 @@ class Format:
 
     def spread(self, per_block: Tensor, shape: Sequence[int]) -> Tensor:
         """Returns each block's value for all of its elements."""
-        rows, columns = (torch.arange(size) // step for size, step in zip(shape, self._block_in(shape), strict=True))
-        return per_block[rows][:, columns]
+        steps = self._block_in(shape[-2:])
+        rows, columns = (torch.arange(size) // step for size, step in zip(shape[-2:], steps, strict=True))
+        return per_block.index_select(-2, rows).index_select(-1, columns)
 
     def _block_in(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(min(step or size, size) for step, size in zip(self.block, shape, strict=True))
