@@ -15,6 +15,7 @@ import torch
 
 from samebits.core.errors import InputError
 from samebits.inference.checkpoints.formats import read_checkpoint
+from samebits.models.decoded import decoded_state
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 
@@ -59,11 +60,14 @@ def require_dtype(dtype: str) -> None:
         raise InputError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
 
 
-def load_causal_model(name: str, dtype: str | torch.dtype) -> Any:
-    """Returns the frozen model. INT4 weights in compressed-tensors are dequantized, so that gives their dense twin."""
+def load_causal_model(name: str, dtype: str | torch.dtype, *, decode: bool = False) -> Any:
+    """Returns the frozen model. INT4 weights in compressed-tensors are dequantized, so that gives their dense twin.
+
+    With `decode`, so are the weights of any other format, and whatever it says about activations is dropped.
+    """
     with _loading(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if _has_only_int4_weights(getattr(config, "quantization_config", None) or {}):
+        if decode or _has_only_int4_weights(getattr(config, "quantization_config", None) or {}):
             model, loading = _load_dequantized(transformers, name, config, dtype)
         else:
             model, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -85,12 +89,12 @@ def _has_only_int4_weights(settings: dict[str, Any]) -> bool:
 
 def _load_dequantized(transformers: Any, name: str, config: Any, dtype: str | torch.dtype) -> tuple[Any, Any]:
     """Loads a checkpoint through samebits' own reader, since transformers would need the compressed-tensors package."""
-    del config.quantization_config
+    for settings in (config, config.get_text_config()):
+        vars(settings).pop("quantization_config", None)
     if (kind := transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)) is None:
         raise InputError(f"transformers has none of the type {config.model_type}")
     checkpoint = read_checkpoint(name)
-    state = {key: tensor.read() for key, tensor in checkpoint.dense.items()}
-    state |= {f"{layer}.weight": weight.dequantize() for layer, weight in checkpoint.items()}
+    state = decoded_state(checkpoint, dtype if isinstance(dtype, torch.dtype) else None)
     config = config if isinstance(config, kind.config_class) else config.get_text_config()
     model, loading = kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype, output_loading_info=True)
     if (checkpoint.files.folder / "generation_config.json").exists():

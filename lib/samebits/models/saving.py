@@ -43,7 +43,7 @@ def load_model(folder: Path, dtype: torch.dtype) -> LoopedModel:
     return model.requires_grad_(False).eval()
 
 
-def save_seeded_decoder(model_type: str, folder: Path, **settings: object) -> Path:
+def save_seeded_decoder(model_type: str, folder: Path, seed: int = 0, **settings: object) -> Path:
     """Saves a small bfloat16 model of one of transformers' architectures. Its attention is sharp, to show faults."""
     import transformers
 
@@ -52,8 +52,11 @@ def save_seeded_decoder(model_type: str, folder: Path, **settings: object) -> Pa
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(model_type, **sizes | tokens | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
-    for name, parameter in model.named_parameters():
-        parameter.copy_(seeded_parameter(Seeded(model_type, name), parameter.shape, parameter.dtype, "cpu"))
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            bits = Seeded(model_type, name, *[seed] * bool(seed))
+            rows = tensor.flatten(0, -2) if tensor.ndim > 2 else tensor  # stacked experts
+            tensor.copy_(seeded_parameter(bits, rows.shape, tensor.dtype, "cpu").view(tensor.shape))
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder)
     return folder

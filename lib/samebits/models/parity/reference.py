@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from samebits.core.bits.trees import map_leaves
 from samebits.core.files.model_files import read_settings
+from samebits.inference.checkpoints.configs import quantization_settings
 from samebits.models.looped import LoopedModel
 from samebits.models.parity.recorder import Recorder
 from samebits.models.parity.taps import LOGITS, tapped
@@ -38,10 +39,20 @@ class Reference:
     precise: Trace  # in higher precision, with each site computed from the rounded values before it
 
 
+def load_reference(folder: Path, device: str, dtype: torch.dtype) -> Any:
+    """Returns transformers' dense model, with any quantized weights as samebits decodes them.
+
+    For Ouro, which transformers lacks, it returns this library's plain model.
+    """
+    if read_settings(folder / "config.json").get("model_type") == "ouro":
+        return load_model(folder, dtype).to(device)
+    model = load_causal_model(str(folder), dtype, decode=bool(quantization_settings(folder)))
+    model.set_experts_implementation("eager")  # the grouped GEMM takes neither every dtype nor every size
+    return model.to(device)
+
+
 def run_reference(folder: Path, script: Script, device: str, dtype: torch.dtype) -> Reference:
-    """Runs the script in transformers. For Ouro, which transformers lacks, it runs this library's plain model."""
-    looped = read_settings(folder / "config.json").get("model_type") == "ouro"
-    model = (load_model(folder, dtype) if looped else load_causal_model(str(folder), dtype)).to(device)
+    model = load_reference(folder, device, dtype)
     rounded = _run(model, script, device, Recorder())
     with _widened(model, torch.float64 if dtype is torch.float32 else torch.float32):
         return Reference(rounded, _run(model, script, device, Recorder(feed=rounded)))
