@@ -57,6 +57,7 @@ def test_the_answers_are_those_of_a_plain_loop(dtype, size, page):
         PLAIN, (size,), (page,), EVERY_FEATURE, dtypes=[dtype], heads=[(4, 2), (2, 1)], max_query_length=5
     )
     wanted, compared = ("rows=2", "page-edges", "window16-mixed", "empty-splits", "ramp-mixed-gentle", "formula"), 0
+    wanted += ("drawn-1",)
     for scenario in scenarios(subject):
         for case in (make() for name, make in scenario.cases() if name in wanted):
             answer, right = case.answer, by_loops(as_batch(*case.inputs))
@@ -146,6 +147,15 @@ def test_requests_share_pages_and_a_decoder_gets_one_query_for_each():
     batch = as_batch(*scenarios(contracts.attention(PLAIN, max_query_length=1))[0].draw(65).inputs)
     assert batch.query_starts.tolist() == list(range(66))
     assert len(batch.page_table[:, 0].unique()) < 65
+
+
+def test_a_fault_that_needs_a_feature_a_layout_of_heads_and_long_drafts_is_caught():
+    def attend(batch):
+        is_rare = batch.q.shape[1] == 14 and batch.max_query_length > 1 and batch.max_kv_length > 2048
+        return PLAIN(replace(batch, sinks=None) if is_rare else batch)
+
+    subject = contracts.attention(attend, (32,), features=["sinks"], heads=[(4, 2), (14, 2)], max_query_length=4)
+    assert outcome_of(subject, "reference/bf16-D32-page16-sinks-needle/heads*").status is Status.FAIL
 
 
 def test_a_gpu_gets_the_longest_context_and_the_huge_cache():

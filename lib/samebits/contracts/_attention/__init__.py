@@ -89,8 +89,9 @@ def attention(
             Recipe("random", draw, shows_order=True),
         ],
         variants=[
-            variant | {"turn": (number, len(variants)), "roundings": [rounding] if rounding else ["once", "on the way"]}
-            for number, variant in enumerate(variants)
+            variant
+            | {"turn": _turn(variant, variants), "roundings": [rounding] if rounding else ["once", "on the way"]}
+            for variant in variants
         ],
         points=[{"huge-cache": True, "gpu_only": True, "rows": (1, 2)}],
         build=_build,
@@ -128,6 +129,12 @@ def _variants(
     latent_fp8 = [fields | {"fp8": True} for fields in latent[:1] if "fp8" in others]
     every = [*plain, *latent, *latent_fp8, *alone, *together]
     return [fields for at, fields in enumerate(every) if fields not in every[:at]]
+
+
+def _turn(variant: dict[str, Any], variants: list[dict[str, Any]]) -> tuple[int, int]:
+    """Returns the variant's place among those with the same features, and how many those are."""
+    alike = [other for other in variants if all(other[name] == variant[name] for name in _SETTING_OF_FEATURE.values())]
+    return alike.index(variant), len(alike)
 
 
 def _draw(domain: Domain, problem: Problem, rows: int, bits: Seeded) -> Case:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from typing import TypeVar
 
 from samebits.contracts._attention.paging import Lengths, Shape
 from samebits.core.bits.seeded import Seeded
@@ -20,6 +21,20 @@ _LONGEST_PREFILLED_WINDOW = (1024, 4096)  # on a CPU and on a GPU
 _FIND_KEYS = ("needle", "census")  # at any length; the other recipes weigh them
 _MOST_REQUESTS_IN_PARTS = 24  # a larger batch is there for its size, and not for its lengths
 _LATENT_QUERIES = 33  # each of its tokens has the outputs of a dozen ordinary ones
+_DRAWN_BATCHES, _DRAWN_QUERIES = 18, (1, 9, 100)  # the most queries of a request: decode, drafts and chunks
+_DRAWN_KEYS = 7000  # the most in a request, over all its key heads
+
+Choice = TypeVar("Choice")
+
+
+def _pick(bits: Seeded, choices: Sequence[Choice]) -> Choice:
+    return choices[int(bits.integers(0, len(choices) - 1, ()))]
+
+
+def _of_any_size(bits: Seeded, least: int, most: int) -> int:
+    """Returns a number for which each count of binary digits is as likely as any other."""
+    digits = int(bits.integers(least.bit_length(), max(least, most).bit_length(), ()))
+    return int(bits.integers(max(least, 1 << digits >> 1), max(least, min(most, (1 << digits) - 1)), ()))
 
 
 def _around(*edges: int) -> list[int]:
@@ -102,18 +117,42 @@ class Domain:
             for name, queries in (("decode", 1), ("drafts", 4)) if problem.recipe.name in _FIND_KEYS else ():
                 shape = self._shape(problem, [(queries, edge + window + queries - 1) for edge in edges], window=window)
                 yield f"window{window}-starts-{name}", replace(shape, shares_most=True)
-        for heads in self._heads(problem)[1:]:
+        yield from self._with_other_heads(problem)
+        yield from self._drawn(problem)
+        widest = sorted(windows, reverse=True)[:2]
+        for turn, (name, lengths) in enumerate(_long_batches(problem)):
+            wide = widest[turn % len(widest)] if widest else None
+            shape = self._shape(problem, lengths, window=wide)
+            yield f"window{wide}-" * bool(wide) + name, replace(shape, shares_most=True)
+
+    def _with_other_heads(self, problem: Problem) -> NamedShapes:
+        for heads, window in zip(self._heads(problem)[1:], cycle(sorted(self.windows, reverse=True)[:2])):
             name = "heads{}x{}".format(*heads)
             yield f"{name}-decode", self._shape(problem, _decode([530 if heads[1] <= 4 else 130, 17]), heads)
             yield f"{name}-mixed", self._shape(problem, [(18, 18), (1, 40), (3, 66)], heads)
             # Kernels pack a group's heads into blocks of rows, whose edges must meet those of the keys' tiles.
             if problem.recipe.name == "census" and problem.turn[0] == 0:
                 yield f"{name}-chunks", self._shape(problem, [(130, 131 + shift) for shift in range(4)], heads)
-        widest = sorted(windows, reverse=True)[:2]
-        for turn, (name, lengths) in enumerate(_long_batches(problem)):
-            wide = widest[turn % len(widest)] if widest else None
-            shape = self._shape(problem, lengths, window=wide)
-            yield f"window{wide}-" * bool(wide) + name, replace(shape, shares_most=True)
+            if problem.recipe.name == "needle" and problem.turn[0] == 0:
+                for kind, queries in (("decode", 1), ("drafts", 4)):
+                    shape = self._shape(problem, [(queries, 2100), (queries, 700)], heads, window)
+                    yield f"{name}-long-{kind}", replace(shape, shares_most=True)
+
+    def _drawn(self, problem: Problem) -> NamedShapes:
+        """Yields batches whose heads, window and lengths are drawn apart, so that they meet in ways no list foresaw."""
+        count = _DRAWN_BATCHES // (1 + (problem.recipe.name not in _FIND_KEYS)) // (1 + 2 * (problem.turn[0] > 0))
+        for number, most_queries in enumerate(islice(cycle(_DRAWN_QUERIES), count)):
+            bits = problem.bits(f"sizes-{number}")
+            heads, window = _pick(bits, self._heads(problem)), _pick(bits, self.windows)
+            most_keys = _DRAWN_KEYS // heads[1] // (1 + 3 * problem.latent)
+            requests = _of_any_size(bits, 2, 12 if most_queries < 20 else 3)
+            queries = [_of_any_size(bits, most_queries // 8 + 1, most_queries) for _ in range(requests)]
+            if number // len(_DRAWN_QUERIES) % 2:
+                queries = queries[:1] * requests
+            lengths = [(count, count - 1 + _of_any_size(bits, 1, most_keys)) for count in queries]
+            lengths[0] = (queries[0], queries[0] + _of_any_size(bits, most_keys // 8 + 1, most_keys))
+            lengths = [lengths[at] for at in bits.permutation(requests).tolist()]
+            yield f"drawn-{number}", self._shape(problem, lengths, heads, window)
 
     def _heads(self, problem: Problem) -> list[tuple[int, int]]:
         return [pair for pair in self.heads if pair[1] == 1] or [(16, 1)] if problem.latent else list(self.heads)
@@ -154,7 +193,7 @@ def _short_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
 
 
 def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
-    """The first variant gets them all. The others get those that are not costly, and share out the rest."""
+    """For each set of features, the first format gets them all. The other formats share out the costly ones."""
     on_gpu, recipe, (number, variants) = problem.device.type == "cuda", problem.recipe.name, problem.turn
     finds_keys = recipe in _FIND_KEYS
     longest = (17 if on_gpu else 15) - 2 * (not finds_keys) - 2 * problem.latent
