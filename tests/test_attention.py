@@ -155,7 +155,7 @@ def test_a_fault_that_needs_a_feature_a_layout_of_heads_and_long_drafts_is_caugh
         return PLAIN(replace(batch, sinks=None) if is_rare else batch)
 
     subject = contracts.attention(attend, (32,), features=["sinks"], heads=[(4, 2), (14, 2)], max_query_length=4)
-    assert outcome_of(subject, "reference/bf16-D32-page16-sinks-needle/heads*").status is Status.FAIL
+    assert outcome_of(subject, "reference/bf16-D32-page16-sinks-needle").status is Status.FAIL
 
 
 def test_a_gpu_gets_the_longest_context_and_the_huge_cache():
