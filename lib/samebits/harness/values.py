@@ -11,6 +11,7 @@ import torch
 from samebits.core.bits.compare import find_difference
 from samebits.core.bits.difference import DifferentBits, Mismatch
 from samebits.core.bits.elements import as_words, is_sign_magnitude
+from samebits.harness.recompiling import OwnLimitReached, always_recompiling
 
 Snapshot = dict[str, torch.Tensor]  # every tensor that a call returned or wrote in place, by its path
 
@@ -41,9 +42,12 @@ class LeftOut(Exception):
 def in_the_subject() -> Iterator[None]:
     """Surrounds the subject's own code, and turns whatever that raises into a SubjectError."""
     try:
-        yield
+        with always_recompiling():
+            yield
     except (KeyboardInterrupt, SubjectError, CannotTest, LeftOut):
         raise
+    except OwnLimitReached as limit:
+        raise CannotTest(str(limit)) from None
     except BaseException as error:
         raise SubjectError from error
 

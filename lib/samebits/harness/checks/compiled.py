@@ -18,7 +18,7 @@ _COMPLAINT = (
 def compiles_to_the_same_bytes(rig: Rig) -> Trials:
     @cache
     def compiled() -> Function:
-        torch.compiler.reset()  # earlier subjects must not use up the limit on recompiling
+        torch.compiler.reset()  # what earlier subjects compiled must not decide which sizes are dynamic
         return torch.compile(rig.function, fullgraph=True)
 
     def trial(rows: int) -> None:
