@@ -236,3 +236,16 @@ def test_an_adapter_knows_its_scope_and_its_failures_by_release():
         ({"devices": ["cuda"]}, "it needs a GPU"),
     ):
         assert Adapter(doubling, print, **options).why_outside_scope("cpu").startswith(reason)
+
+
+def test_a_contract_fits_sizes_that_do_not_go_together():
+    contract = Contract(
+        "toy",
+        ["x"],
+        [Recipe("none", lambda problem, rows, bits: None)],
+        axes={"k": Axis(2, 65), "E": Axis(4, 65)},
+        fitted=lambda fields, nearest: fields | {"E": nearest("E", max(fields["E"], fields["k"]))},
+    )
+    planned = [one.planned for one in scenarios_of(contract(abs, multiple_of={"E": 4}), Purpose.ANSWERS, 0, CPU)]
+    assert {problem.k for problem in planned} >= {1, 65}
+    assert all(problem.k <= problem.E and problem.E % 4 == 0 for problem in planned)

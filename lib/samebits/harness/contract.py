@@ -11,7 +11,7 @@ import torch
 from samebits.core.errors import InputError
 from samebits.harness.contract_scenario import Binding
 from samebits.harness.known_failures import KnownFailures
-from samebits.harness.problem import Axis, Problem, Recipe, SupportedSizes
+from samebits.harness.problem import Axis, Fields, Problem, Recipe, SupportedSizes
 from samebits.harness.scenario import Argument, Chunks, Function, Inputs, NamedCases, Purpose, Scenario
 from samebits.harness.subject import Subject
 
@@ -31,6 +31,7 @@ class Contract:
     `timed(device)` gives the sizes that `samebits bench` times, and `weight_bytes(problem)` what each call must read.
     `chunks` allows the claim `chunk-invariant`. `rebatched(inputs)` corrects what describes a whole batch, such as its
     greatest length, after `batch-invariant` has taken some of its rows.
+    `fitted(fields, nearest)` changes planned sizes that do not go together; `nearest(name, size)` is a supported one.
     `padding_index` is what an engine writes into the padded rows of the integer arguments, as for any subject.
     """
 
@@ -51,6 +52,7 @@ class Contract:
     chunks: Chunks | None = None
     rebatched: Callable[[Inputs], Inputs] = lambda inputs: inputs
     padding_index: int | None = None
+    fitted: Callable[[Fields, Callable[[str, int], int]], Fields] = lambda fields, nearest: fields
 
     def __post_init__(self) -> None:
         arguments = [Argument(one) if isinstance(one, str) else one for one in self.arguments]

@@ -33,6 +33,11 @@ class Findings:
             cases = self.refusals.setdefault(summary, [])
             cases += [self.case] * (self.case not in cases[-1:])
 
+    def observed(self, question: str, fitting: list[str], otherwise: str) -> None:
+        """Keeps the conventions that have fitted every case, or else `otherwise`. Unlike OneOf, it demands none."""
+        so_far = self.conventions.get(question, fitting)
+        self.conventions[question] = [name for name in so_far if name in fitting] or [otherwise]
+
     def as_facts(self) -> dict[str, Any]:
         refusals = [
             {"error": error, "count": len(cases), "cases": cases[:_CASES_NAMED]}

@@ -144,10 +144,11 @@ class Planner:
         given = self._scaled(1) | dict(sizes) | {name: variant[name] for name in axes if name in variant}
         given |= {name: sizes[name] for name in axes if name in sizes and sizes in self.contract.points}
         settings = {key: value for key, value in {**variant, **sizes}.items() if key not in axes}
-        return settings | {
+        supported = {
             name: self.supported.nearest(name, max(given[name], _smallest(axis, settings)))
             for name, axis in axes.items()
         }
+        return self.contract.fitted(settings | supported, self.supported.nearest)
 
     def _rows(self, fields: Fields, rows: Sequence[int]) -> set[int]:
         """Returns the supported numbers of rows, cut down to what is affordable. A point's own are not cut."""
