@@ -3,32 +3,47 @@
 import pytest
 import torch
 
-from samebits.jobs.check.isolation import judge_apart
+from samebits.jobs.check.isolation import judge_in_turn, with_dynamo
+from samebits.jobs.check.launch import start_server
 from samebits.jobs.suites.shipped import controls, is_caught
 
 CASES = [
-    pytest.param(device, control, marks=marker, id=f"{device}-{control.topic}-{control.name}")
+    pytest.param(
+        device, control, marks=[marker, pytest.mark.spread("faults", control.topic)],
+        id=f"{device}-{control.topic}-{control.name}",
+    )
     for device, marker in (("cpu", pytest.mark.cpu), ("cuda", pytest.mark.gpu))
     for control in controls()
     if device == "cuda" or not control.needs_gpu
-]
+]  # fmt: skip
+
+
+@pytest.fixture(scope="session")
+def server():
+    with start_server() as bare, with_dynamo(bare, controls()[0].assignment("cpu")) as warm:
+        yield warm
 
 
 @pytest.fixture(scope="module")
-def judgements(request):
-    """All the selected faults share one worker, which runs ahead while their tests collect its reports."""
+def judgements(request, server):
+    """The selected faults of a topic share one worker, which runs ahead while their tests collect its reports."""
     selected = [item.callspec.params for item in request.session.items if item.module is request.module]
     assignments = [case["control"].assignment(case["device"]) for case in selected if is_present(case["device"])]
-    pending, received = judge_apart(assignments, timeout=300, shared=True), {}
+    workers, received = {}, {}
 
-    def of(assignment):
-        while assignment not in received:
-            judgement = next(pending)
+    def of(wanted):
+        if (topic := wanted.file) not in workers:
+            workers[topic] = judge_in_turn(server, [one for one in assignments if one.file == topic], timeout=300)
+        while wanted not in received:
+            judgement = next(workers[topic])
             received[judgement.assignment] = judgement
-        return received[assignment]
+        if received.keys() >= {one for one in assignments if one.file == topic}:
+            workers[topic].close()
+        return received[wanted]
 
     yield of
-    pending.close()
+    for worker in workers.values():
+        worker.close()
 
 
 def is_present(device):

@@ -147,3 +147,65 @@ def test_what_a_dead_child_printed_goes_to_the_terminal_alone(capsys, ending, ca
     assert "private" not in found
     assert "  | \\x1b[2Jpass: private\n" in (shown := capsys.readouterr().err)
     assert "nanobind" not in shown
+
+
+@pytest.fixture(scope="module")
+def server():
+    program = "from samebits.core.forks import *; serve_forks(take_requests())"
+    with Worker(lambda _: ["-c", program], 60, serves_forks=True) as worker:
+        yield worker
+
+
+def fork(server, folder, program, timeout=60):
+    (folder / "program.py").write_text(f"import os; os.chdir({str(folder)!r})\n{program}")
+    return Worker(lambda events: [str(folder / "program.py"), events], timeout, {}, server=server)
+
+
+@pytest.mark.parametrize(("ending", "code"), [("", 0), ("1 / 0", 1), ("os._exit(7)", 7), ("os.abort()", -6)])
+def test_a_fork_gives_its_exit_code_and_leaves_no_descendant(server, tmp_path, ending, code):
+    with fork(server, tmp_path, UNTIDY + ending) as worker:
+        assert (worker.wait(), survivors(tmp_path)) == (code, [])
+
+
+def test_a_closed_fork_leaves_no_descendant_and_the_server_goes_on(server, tmp_path):
+    with fork(server, tmp_path, UNTIDY + "time.sleep(300)"):
+        eventually((tmp_path / "pids").exists)
+    assert survivors(tmp_path) == []
+    with fork(server, tmp_path, "print('served')") as worker:
+        assert (worker.wait(), worker.output()) == (0, "served\n")
+
+
+def test_a_fork_whose_server_dies_counts_as_killed_not_as_crashed(tmp_path):
+    program = "from samebits.core.forks import *; serve_forks(take_requests())"
+    server = Worker(lambda _: ["-c", program], 60, serves_forks=True)
+    with server, fork(server, tmp_path, UNTIDY + "time.sleep(300)") as worker:
+        eventually((tmp_path / "pids").exists)
+        server.close()
+        assert (worker.wait(), survivors(tmp_path)) == (-signal.SIGKILL, [])
+
+
+def test_a_timeout_runs_more_slowly_for_a_child_that_shares_the_machine(server, tmp_path):
+    with fork(server, tmp_path, "import time; time.sleep(300)", timeout=0.2) as worker:
+        time.sleep(0.3)
+        worker.poll(sharers=10_000)
+        assert not worker.ended
+        worker.wait()
+        assert worker.cause_of_death().startswith("hung")
+
+
+@pytest.mark.parametrize(
+    ("action", "is_shareable"),
+    [
+        ("import numpy; numpy.ones((512, 512)) @ numpy.ones((512, 512)); open(os.devnull).close()", True),
+        ("threading.Thread(target=time.sleep, args=(9,), daemon=True).start()", False),
+        ("held = open(os.devnull)", False),
+        ("held = mmap.mmap(-1, 8)", False),
+        ("held = subprocess.Popen(['sleep', '9'])", False),
+        ("tempfile.mkdtemp()", False),
+    ],
+)
+def test_what_keeps_a_process_from_serving_forks(server, tmp_path, action, is_shareable):
+    program = "import mmap, subprocess, tempfile, threading, time\nfrom samebits.core.forks import unshareable_state\n"
+    program += f"os.environ['OMP_NUM_THREADS'] = '2'\nbefore = unshareable_state()\n{action}\n"
+    with fork(server, tmp_path, program + "print(unshareable_state() == before)") as worker:
+        assert (worker.wait(), worker.output()) == (0, f"{is_shareable}\n")

@@ -9,6 +9,7 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import judging
+from samebits.jobs.check.launch import start_server
 
 
 def check(
@@ -30,9 +31,13 @@ def check(
         float | None,
         typer.Option(metavar="SECONDS", min=0.1, help="How long one call may take. [default: 120; on a GPU, 600]"),
     ] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="How many subjects run at a time. [default: as cores and memory allow]"),
+    ] = None,
 ) -> None:
     """Judge every subject of a Python file, or a library's shipped adapters, each in a process of its own."""
-    with judging("check", target, out, "checking") as run:
-        from samebits.jobs.check.job import check_target
+    with judging("check", target, out, "checking") as run, start_server() as server:
+        from samebits.jobs.check.job import Options, check_target
 
-        check_target(run, target, device, seed, case, timeout)
+        check_target(run, server, target, Options(device, seed, case, timeout, jobs))

@@ -4,8 +4,13 @@ import errno
 from collections.abc import Sequence
 
 DISK_IS_FULL = "the disk is full: free some space, or set TMPDIR to a folder on another"
-# How torch's CPU allocator, the system, the CUDA runtime, cuBLAS and cuDNN say it.
-_NO_MEMORY = ("can't allocate memory", "Cannot allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+_NO_MEMORY = (
+    "can't allocate memory",  # torch's CPU allocator
+    "Cannot allocate memory",  # the system
+    "CUDA error: out of memory",
+    "Triton Error [CUDA]: out of memory",
+    "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
+)
 _ELSEWHERE = ": choose another folder"
 _ADVICE = {errno.ENOSPC: f"{_ELSEWHERE}, or free some space", errno.EDQUOT: _ELSEWHERE, errno.EROFS: _ELSEWHERE}
 

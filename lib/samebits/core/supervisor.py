@@ -24,15 +24,26 @@ def _die_with(parent: int, how: signal.Signals) -> None:
         os._exit(1)
 
 
-def _start(command: list[str]) -> int:
+def become_supervisor(parent: int) -> None:
+    """Makes this process the heir of its orphaned descendants, and has it told when `parent` ends."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel keeps no exit status
+    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _die_with(parent, signal.SIGTERM)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def fork_supervised() -> int | None:
+    """Returns None in a new child. In the supervisor it returns the child's exit code, once nothing is left of it."""
     supervisor = os.getpid()
     if child := os.fork():
-        return child
+        code = _wait_for(child)
+        _end_descendants(child)
+        return code
     _die_with(supervisor, signal.SIGKILL)
     os.setpgid(0, 0)
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
-    os.execv(command[0], command)
+    return None
 
 
 def _wait_for(child: int) -> int:
@@ -67,13 +78,10 @@ def _end_descendants(group: int) -> None:
 
 
 def main(parent: int, command: list[str]) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the kernel keeps no exit status
-    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _die_with(parent, signal.SIGTERM)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    code = _wait_for(child := _start(command))
-    _end_descendants(child)
+    become_supervisor(parent)
+    if (code := fork_supervised()) is None:
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        os.execv(command[0], command)
     if code < 0:
         with suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from typing import Any
 
 from samebits.core import paths
 from samebits.core.errors import DISK_IS_FULL, InputError
+from samebits.core.forks import ForkedProcess
 from samebits.core.scratch import held_pipes, make_child_tmpdir, scratch_folder
 from samebits.core.text import show_output
 
@@ -77,33 +79,59 @@ class Worker:
 
     The child counts as hung once it has sent no event for `timeout` seconds. However this process ends, neither the
     child, nor any process that it started, nor anything in its temporary folder is left.
+
+    A worker that `serves_forks` can be the `server` of others. They then start as copies of it, with all that it has
+    imported. Their arguments name a script, or a module after `-m`. Their `environment` is added to the server's.
     """
 
     def __init__(
-        self, arguments: Callable[[str], Sequence[str]], timeout: float, environment: Mapping[str, str] = os.environ
+        self,
+        arguments: Callable[[str], Sequence[str]],
+        timeout: float,
+        environment: Mapping[str, str] = os.environ,
+        *,
+        server: Worker | None = None,
+        serves_forks: bool = False,
     ) -> None:
         _require_room()
-        self.timeout, self._last_event = timeout, time.monotonic()
+        self.timeout, self._silent_seconds, self._polled = timeout, 0.0, time.monotonic()
         self._hung = self.ended = False
-        with ExitStack() as stack:
+        with ExitStack() as stack, ExitStack() as handed_over:
+            earlier_pipes = held_pipes()
             self._folder = stack.enter_context(scratch_folder())
             self._events, self._unfinished_line = stack.enter_context((self._folder / "events").open("w+")), ""
-            command = [sys.executable, "-P", "-u", *arguments(self._events.name)]
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", _SUPERVISOR, str(os.getpid()), *command],
-                env=_finding_this_package(environment) | make_child_tmpdir(self._folder / "tmp"),
-                stdin=subprocess.DEVNULL, stdout=stack.enter_context((self._folder / "log").open("wb")),
-                stderr=subprocess.STDOUT, process_group=0, pass_fds=held_pipes(),
-            )  # fmt: skip
+            log = stack.enter_context((self._folder / "log").open("wb"))
+            if serves_forks:
+                ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                self._fork_requests, stdin = stack.enter_context(ours), handed_over.enter_context(theirs).fileno()
+            else:
+                stdin = handed_over.enter_context(open(os.devnull)).fileno()
+            words, tmpdir = arguments(self._events.name), make_child_tmpdir(self._folder / "tmp")
+            self._process: subprocess.Popen[bytes] | ForkedProcess
+            if server is None:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", _SUPERVISOR, str(os.getpid()), sys.executable, "-P", "-u", *words],
+                    env=_finding_this_package(environment) | tmpdir,
+                    stdin=stdin, stdout=log, stderr=subprocess.STDOUT, process_group=0, pass_fds=held_pipes(),
+                )  # fmt: skip
+            else:
+                descriptors = [stdin, log.fileno(), *set(held_pipes()).difference(earlier_pipes)]
+                self._process = stack.enter_context(
+                    ForkedProcess(server._fork_requests, self._folder, words, {**environment, **tmpdir}, descriptors)
+                )
             self._cleanup = stack.pop_all()
 
-    def poll(self) -> list[Event]:
-        """Returns the new events. Once `ended` is set, none remain."""
-        exited = self._process.poll() is not None
+    def poll(self, sharers: int = 1) -> list[Event]:
+        """Returns the new events. Once `ended` is set, none remain.
+
+        While the child is one of several `sharers` of the machine, its timeout runs out that many times more slowly.
+        """
+        exited, now = self._process.poll() is not None, time.monotonic()
+        self._silent_seconds, self._polled = self._silent_seconds + (now - self._polled) / sharers, now
         *lines, self._unfinished_line = (self._unfinished_line + self._events.read()).split("\n")
         if lines:
-            self._last_event = time.monotonic()
-        elif not exited and time.monotonic() - self._last_event > self.timeout:
+            self._silent_seconds = 0.0
+        elif not exited and self._silent_seconds > self.timeout:
             self._hung = exited = True
             self._process.send_signal(signal.SIGABRT)  # faulthandler answers with the place
             with suppress(subprocess.TimeoutExpired):
@@ -144,13 +172,17 @@ class Worker:
             pass
         return self.exit_code
 
+    def close(self) -> None:
+        """Ends the child and all that it started, and removes its folder."""
+        with self._cleanup, suppress(subprocess.TimeoutExpired):  # a process can be stuck in the driver
+            self._process.terminate()
+            self._process.wait(10)
+
     def __enter__(self) -> Worker:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._cleanup, suppress(subprocess.TimeoutExpired):  # a process can be stuck in the driver
-            self._process.terminate()
-            self._process.wait(10)
+        self.close()
 
 
 def follow(*workers: Worker, on_tick: Callable[[], None] = lambda: None) -> Iterator[tuple[Worker, Event]]:

@@ -89,6 +89,18 @@ class Gpu:
                 return 0
             return pynvml.nvmlDeviceGetMemoryInfo(self._handle, version=pynvml.nvmlMemory_v2).used
 
+    def free_bytes(self) -> int:
+        if self._handle is None:
+            raise CannotTell(self._why_blind)
+        with _asking("the free memory"):
+            return pynvml.nvmlDeviceGetMemoryInfo(self._handle).free
+
+    def takes_one_process(self) -> bool:
+        """Returns whether the GPU is in the compute mode that refuses a second CUDA context."""
+        with suppress(DriverError):
+            return pynvml.nvmlDeviceGetComputeMode(self._handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+        return False
+
     def describe(self) -> dict[str, Any]:
         driver_cuda = pynvml.nvmlSystemGetCudaDriverVersion()
         return {

@@ -1,131 +1,173 @@
-"""Judges subjects in child processes, so that a crash or a hang costs one verdict and no more."""
+"""Judges subjects in child processes, side by side, so that a crash or a hang costs one verdict and no more."""
 
 from __future__ import annotations
 
-import json
-import os
-import signal
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 
 from samebits.core.errors import InputError
-from samebits.core.machine.vllm_setup import environment_for
+from samebits.core.machine.capacity import processes_that_fit
 from samebits.core.verdict import Outcome, Status
-from samebits.core.workers import Worker, follow
+from samebits.core.workers import POLL_SECONDS, Event, Worker
 from samebits.harness.judge import Assignment
-from samebits.harness.known_failures import KnownFailure, covers
+from samebits.jobs.check.company import is_in_doubt, settled
+from samebits.jobs.check.judgements import Judgement, Reports, after_a_known_crash
+from samebits.jobs.check.launch import IMPORT_SECONDS, start_fork
 
-IMPORT_SECONDS = 120  # at least: a short --timeout is meant for the kernel, not for loading torch
+# What a subject is expected to need, besides its file's own. One that runs short is judged again, alone.
+_HOST_BYTES, _GPU_BYTES = 3 << 30, 5 << 30
 
 
-@dataclass
-class Judgement:
+@dataclass(eq=False)
+class _Trial:
+    """One subject on its way to a judgement. It takes a process, and a further one after each known crash."""
+
     assignment: Assignment
-    planned: list[str]
-    crashes: dict[str, str]  # the known ones, by their keys in known_failures
-    facts: dict[str, Any]  # for the subject's section of the receipt
-    outcomes: list[Outcome] = field(default_factory=list)
-    case: str = ""  # the one now running
-    in_an_oracle: bool = False
-    process: dict[str, Any] | None = None
-    printed: str = ""
+    reports: Reports | None = None  # of the process now running
+    earlier: list[Outcome] = field(default_factory=list)  # from before a known crash
+    had_company: bool = False
+    last: Judgement | None = None  # from the latest process
+    judgement: Judgement | None = None  # once its last process has ended
 
 
-def judge_apart(
-    assignments: Sequence[Assignment],
-    timeout: float,
-    *,
-    shared: bool = False,
-    on_progress: Callable[[Judgement, int], None] = lambda judgement, waiting: None,
-) -> Iterator[Judgement]:
-    """Yields a judgement for each subject. Each gets a process; or, if `shared`, all get one until it dies."""
-    waiting, earlier = [replace(assignment, crashes_seen={}) for assignment in assignments], list[Outcome]()
-    while waiting:
-        with _start(waiting if shared else waiting[:1], timeout) as worker:
-            for judgement in _follow(worker, waiting, timeout, on_progress):
-                judgement.outcomes[:0], earlier = earlier, []
-                if (resumed := _after_a_known_crash(judgement)) is None:
+class Isolation:
+    """Judges the subjects of one file or library, each in a fork of `server`. No process outlasts the `with` block."""
+
+    def __init__(self, server: Worker, timeout: float, on_tick: Callable[[], None] = lambda: None) -> None:
+        self._server, self._timeout, self._on_tick = server, timeout, on_tick
+        self._servers = ExitStack()
+        self._trials: list[_Trial] = []
+        self._running: list[_Trial] = []
+        self.jobs = 1
+
+    def judge(self, asked: Assignment, jobs: int | None = None) -> Iterator[Judgement]:
+        """Yields a judgement for each subject that was asked for, in the file's order. `jobs` run at a time."""
+        printed = self._open(asked, jobs)
+        waiting = deque(trial for trial in self._trials if trial.reports is None)
+        for trial in self._trials:
+            while trial.judgement is None or (is_in_doubt(trial.judgement) and (waiting or self._running)):
+                while waiting and len(self._running) < self.jobs:
+                    self._start(waiting.popleft())
+                self._tick()
+            if is_in_doubt(trial.judgement):
+                trial.judgement = settled(trial.judgement, trial.assignment, self._judge_alone)
+                trial.judgement.had_company = False
+            if trial.judgement.refusal:
+                raise InputError(trial.judgement.refusal)
+            trial.judgement.printed, printed = printed + trial.judgement.printed, ""
+            yield trial.judgement
+
+    def progress(self) -> tuple[float, int]:
+        """Returns how many subjects are done, with a fraction for those that are running, and how many there are."""
+        begun = [trial.reports.current for trial in self._running if trial.reports and trial.reports.current]
+        fractions = sum(len(judgement.outcomes) / (len(judgement.planned) + 1) for judgement in begun)
+        return sum(trial.judgement is not None for trial in self._trials) + fractions, len(self._trials)
+
+    def outcomes_so_far(self) -> list[Outcome]:
+        """Returns what is known if the run ends now. A failure that has yet to be confirmed is not."""
+        known = []
+        for trial in self._trials:
+            if judgement := trial.judgement or trial.last or (trial.reports and trial.reports.current):
+                in_doubt = is_in_doubt(judgement if trial.judgement else replace(judgement, had_company=self.jobs > 1))
+                known += [one for one in judgement.outcomes if not (in_doubt and one.status is Status.FAIL)]
+        return known
+
+    def _open(self, asked: Assignment, jobs: int | None) -> str:
+        """Imports the file, lists its subjects, and chooses the server for them. Returns what the import printed."""
+        opener = self._servers.enter_context(start_fork(self._server, "open", [asked], self._timeout))
+        imported, *later = _from_the_import(opener, str(asked.file))
+        self._trials = [_Trial(replace(asked, name=name, crashes_seen={})) for name in imported["names"]]
+        own = imported["process"]
+        fitting = processes_that_fit(
+            asked.device, _HOST_BYTES + own["peak_resident_bytes"], _GPU_BYTES + own["peak_card_bytes"]
+        )
+        self.jobs = min(jobs or fitting, len(self._trials))
+        if imported["serves"]:
+            self._server = opener
+            return opener.output()
+        first = self._trials[0]
+        first.reports = Reports(opener, [first.assignment], self._timeout)
+        self._running.append(first)
+        self._advance(first, first.reports.read(later))
+        if len(self._trials) > 2 and imported["keeps_setup"]:
+            self._server = self._servers.enter_context(with_dynamo(self._server, asked))
+        return ""
+
+    def _start(self, trial: _Trial, rest: Assignment | None = None) -> None:
+        assignments = [rest or trial.assignment]
+        trial.reports = Reports(
+            start_fork(self._server, "judge", assignments, self._timeout), assignments, self._timeout
+        )
+        self._running.append(trial)
+
+    def _tick(self) -> None:
+        time.sleep(POLL_SECONDS)
+        for trial in (running := self._running[:]):
+            assert trial.reports
+            trial.had_company |= len(running) > 1
+            self._advance(trial, trial.reports.poll(sharers=len(running)))
+        self._on_tick()
+
+    def _advance(self, trial: _Trial, completed: list[Judgement]) -> None:
+        """Takes in the judgement, if there is one. The trial counts as running until its process has let go of all."""
+        for judgement in completed:
+            judgement.outcomes[:0], trial.last = trial.earlier, judgement
+        if not (trial.reports and trial.reports.worker.ended and (last := trial.last)):
+            return
+        self._running.remove(trial)
+        trial.reports.worker.close()
+        if rest := after_a_known_crash(last):
+            trial.earlier, trial.last = [outcome for outcome in last.outcomes if outcome.name in rest.checks_done], None
+            self._start(trial, rest)
+        else:
+            trial.judgement, last.had_company = last, trial.had_company
+
+    def _judge_alone(self, assignment: Assignment) -> Judgement:
+        self._start(trial := _Trial(assignment))
+        while trial.judgement is None:
+            self._tick()
+        return trial.judgement
+
+    def __enter__(self) -> Isolation:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._servers:
+            for trial in self._running:
+                assert trial.reports
+                self._servers.callback(trial.reports.worker.close)
+
+
+@contextmanager
+def with_dynamo(server: Worker, first: Assignment) -> Iterator[Worker]:
+    """Yields a fork of the server that has imported torch's compiler too, or else the server, if that is safer."""
+    with start_fork(server, "serve-with-dynamo", [first], IMPORT_SECONDS) as fork:
+        yield fork if _from_the_import(fork, "torch")[0]["serves"] else server
+
+
+def _from_the_import(worker: Worker, source: str) -> list[Event]:
+    """Waits for the worker's `imported` event. Returns it, and any that came with it."""
+    while not worker.ended:
+        time.sleep(POLL_SECONDS)
+        if events := worker.poll():
+            if events[0]["kind"] == "refused":
+                raise InputError(events[0]["message"])
+            return events
+    raise InputError(f"{source} does not import: {worker.cause_of_death()}")
+
+
+def judge_in_turn(server: Worker, assignments: Sequence[Assignment], timeout: float) -> Iterator[Judgement]:
+    """Yields a judgement for each assignment. They share one fork of `server` until it dies, which saves time."""
+    while assignments:
+        with start_fork(server, "judge", assignments, timeout) as worker:
+            reports = Reports(worker, assignments, timeout)
+            while not worker.ended:
+                time.sleep(POLL_SECONDS)
+                for judgement in reports.poll():
+                    if judgement.refusal:
+                        raise InputError(judgement.refusal)
                     yield judgement
-                else:
-                    waiting.insert(0, resumed)
-                    earlier = [outcome for outcome in judgement.outcomes if outcome.name in resumed.checks_done]
-
-
-def _start(assignments: Sequence[Assignment], timeout: float) -> Worker:
-    batch, first = json.dumps([asdict(assignment) for assignment in assignments]), assignments[0]
-    # Threads that spin while they wait make a check's small steps several times slower beside a busy core.
-    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
-    environment |= environment_for(first.device) if first.file == "vllm" else {}
-    arguments = ["-m", "samebits.jobs.check.worker"]
-    return Worker(lambda events: [*arguments, events, batch], max(timeout, IMPORT_SECONDS), environment)
-
-
-def _follow(
-    worker: Worker, waiting: list[Assignment], timeout: float, on_progress: Callable[[Judgement, int], None]
-) -> Iterator[Judgement]:
-    current, judged_any = None, False
-    for _, event in follow(worker):
-        if event["kind"] == "begun":
-            assignment, *others = (replace(waiting[0], name=name) for name in event["names"])
-            waiting[:1] = others
-            current = Judgement(assignment, event["checks"], event["crashes"], event["facts"])
-        elif current is None:
-            continue
-        elif event["kind"] == "case":
-            current.case = event["case"]
-        elif event["kind"] == "oracle":
-            current.in_an_oracle = event["running"]
-        elif event["kind"] == "outcome":
-            current.outcomes.append(Outcome(**event["outcome"]))
-        elif event["kind"] == "judged":
-            current.facts |= event["facts"]
-            current.process, current.printed = event["process"], worker.output()
-            yield current
-            current, judged_any = None, True
-        worker.timeout = timeout if current else max(timeout, IMPORT_SECONDS)
-        if current:
-            on_progress(current, len(waiting))
-    if current:
-        yield _cut_short(current, worker)
-    elif not judged_any:
-        raise InputError(f"{waiting[0].file} does not import: {worker.cause_of_death()}")
-
-
-def _cut_short(judgement: Judgement, worker: Worker) -> Judgement:
-    assignment, done, cause = (
-        judgement.assignment,
-        {outcome.name for outcome in judgement.outcomes},
-        worker.cause_of_death(),
-    )
-    running, *lost = [name for name in judgement.planned if name not in done] or ["ends cleanly"]
-    case = judgement.case if judgement.case.partition("/")[0] == running else running
-    outcome = Outcome(assignment.name, running, Status.FAIL, f"in {case}: {cause}", assignment.rerun(case))
-    if worker.exit_code == -signal.SIGKILL:
-        outcome.status, outcome.message = Status.NOT_RUN, f"in {case}: its process was killed, as when memory runs out"
-    elif judgement.in_an_oracle:
-        outcome.status, outcome.message = Status.NOT_RUN, f"in {case}, its reference or formula {cause}"
-    else:
-        outcome.facts = {"case": case, "crash": cause.partition("\n")[0]}
-    judgement.facts["no_digests"] = "its process ended early"
-    judgement.outcomes.append(outcome)
-    judgement.outcomes += [
-        Outcome(assignment.name, name, Status.NOT_RUN, "its process had ended", facts={"follows": running})
-        for name in lost
-    ]
-    return judgement
-
-
-def _after_a_known_crash(judgement: Judgement) -> Assignment | None:
-    """Returns the rest of the work, if the subject lost its process or its CUDA context just as it is known to."""
-    assignment = judgement.assignment
-    for number, outcome in enumerate(judgement.outcomes):
-        for key, crash in judgement.crashes.items() if "crash" in outcome.facts else ():
-            seen, is_named = (
-                assignment.crashes_seen or {},
-                KnownFailure("", crash=crash).excuses_crash(outcome.facts["crash"]),
-            )
-            if is_named and key not in seen and covers(key, outcome.facts["case"]):
-                done = tuple(earlier.name for earlier in judgement.outcomes[:number])
-                return replace(assignment, crashes_seen=seen | {key: outcome.message}, checks_done=done)
-    return None
+        assignments = reports.waiting

@@ -1,14 +1,25 @@
-"""The child process that imports users' files and judges their subjects."""
+"""The child processes that import users' files, serve forks of themselves, and judge subjects.
+
+Usage: `python -m samebits.jobs.check.worker EVENTS_FILE TASK ASSIGNMENTS`, with a task from the end of this file.
+"""
 
 from __future__ import annotations
 
 import json
+import os
 import signal
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
+import samebits.contracts  # noqa: F401 (so that a fork has them)
 from samebits.core.errors import InputError
 from samebits.core.files.python_files import user_source_digest
+from samebits.core.forks import serve_forks, take_requests, unshareable_state
 from samebits.core.machine.identity import describe_process
 from samebits.core.workers import Reporter
 from samebits.harness.adapter import Adapter
@@ -16,24 +27,25 @@ from samebits.harness.judge import Assignment, Judge
 from samebits.jobs.check.targets import chosen_subjects, is_a_library
 
 
-def serve(reporter: Reporter, assignments: list[Assignment]) -> None:
-    """An assignment with no name takes its file's first subject, and tells the parent of the others."""
+def judge_all(reporter: Reporter, assignments: list[Assignment]) -> None:
+    """Judges the subjects in turn, until one of them poisons the CUDA context."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, other programs are spared
     for assignment in assignments:
         source = str(assignment.file)
-        subjects = chosen_subjects(source, assignment.name or None)
-        name, subject = next(iter(subjects.items()))
+        subject = chosen_subjects(source, assignment.name)[assignment.name]
         if isinstance(subject, Adapter):
             if reason := subject.why_outside_scope(assignment.device):
-                reporter.send("begun", names=list(subjects), checks=[], crashes={}, facts={"outside_scope": reason})
+                reporter.send("begun", checks=[], crashes={}, facts={"outside_scope": reason})
                 reporter.send("judged", facts={}, process=None)
                 continue
             subject = subject.subject_on(assignment.device)
         judge = Judge(
-            subject, replace(assignment, name=name), lambda case: reporter.send("case", case=case), reporter.beat,
+            subject, assignment, lambda case: reporter.send("case", case=case), reporter.beat,
             lambda running: reporter.send("oracle", running=running),
         )  # fmt: skip
         reporter.send(
-            "begun", names=list(subjects), checks=[check.name for check in judge.checks],
+            "begun", checks=[check.name for check in judge.checks],
             crashes={key: known.crash for key, known in judge.known_failures.items() if known.crash},
             facts={"behaviour_only": True} if subject.behaviour_only else {},
         )  # fmt: skip
@@ -45,10 +57,62 @@ def serve(reporter: Reporter, assignments: list[Assignment]) -> None:
             return
 
 
+def serve(reporter: Reporter, assignments: list[Assignment]) -> None:
+    """Serves forks that have torch and the harness. Triton is not imported, so a file can still set it up."""
+    serve_forks(take_requests())
+
+
+def serve_with_dynamo(reporter: Reporter, assignments: list[Assignment]) -> None:
+    requests, before = take_requests(), unshareable_state()
+    _import_dynamo()
+    reporter.send("imported", serves=(serves := unshareable_state() == before))
+    if serves:
+        serve_forks(requests)
+
+
+def open_source(reporter: Reporter, assignments: list[Assignment]) -> None:
+    """Imports a file or a library's adapters, and names the subjects that were asked for.
+
+    If there are several, and copies of this process would be independent, it serves forks. Otherwise it judges the
+    first subject itself, so that the import was not in vain.
+    """
+    (asked,), requests = assignments, take_requests()
+    source, before, setup = str(asked.file), unshareable_state(), _triton_setup()
+    subjects = chosen_subjects(source, asked.name or None)
+    keeps_setup = _triton_setup() == setup
+    if serves := len(subjects) > 1 and unshareable_state() == before:
+        if is_a_library(source) and any(asked.device.partition(":")[0] in one.devices for one in _adapters(subjects)):
+            with suppress(Exception):  # each adapter that needs it will say what is wrong
+                import_module(source)
+        _import_dynamo()
+        serves = unshareable_state() == before
+    reporter.send("imported", serves=serves, names=list(subjects), keeps_setup=keeps_setup, process=describe_process())
+    if serves:
+        serve_forks(requests)
+    judge_all(reporter, [replace(asked, name=next(iter(subjects)))])
+
+
+def _adapters(subjects: Mapping[str, object]) -> list[Adapter]:
+    return [subject for subject in subjects.values() if isinstance(subject, Adapter)]
+
+
+def _import_dynamo() -> None:
+    """torch imports it, and with it Triton, when samebits first watches a subject's allocations. It takes a second."""
+    import_module("torch._dynamo")
+
+
+def _triton_setup() -> tuple[object, ...]:
+    """Returns what decides which Triton is imported, and how it works."""
+    spec = find_spec("triton")
+    return dict(os.environ), spec and spec.origin
+
+
+_TASKS = {"judge": judge_all, "open": open_source, "serve": serve, "serve-with-dynamo": serve_with_dynamo}
+
 if __name__ == "__main__":
     events = Reporter(sys.argv[1])
     try:
-        serve(events, [Assignment(**fields) for fields in json.loads(sys.argv[2])])
+        _TASKS[sys.argv[2]](events, [Assignment(**fields) for fields in json.loads(sys.argv[3])])
     except InputError as refusal:
         events.send("refused", message=str(refusal))
     signal.alarm(5)  # a subject's stray threads must not keep the process alive

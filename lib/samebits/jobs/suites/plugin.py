@@ -71,7 +71,8 @@ class _Recorder:
                 Path(claims, f"{key[0]}-{key[1]}").mkdir(parents=True)
             except FileExistsError:
                 continue
-            for item, following in zip_longest(batches[key], batches[key][1:]):
+            # With the session as what follows, its fixtures stay for the next batch.
+            for item, following in zip_longest(batches[key], batches[key][1:], fillvalue=session):
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         return True
 
