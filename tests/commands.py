@@ -1,15 +1,20 @@
 """Runs the command as a user does, and reads what it left."""
 
+import atexit
 import json
 import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree
 
+from samebits.core.workers import Worker
+
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "samebits"]
+_FORKED = ROOT / "tests/forked_command.py"
 
 
 def environment(**extra):
@@ -47,9 +52,31 @@ def assert_files_say(folder, verdict):
 
 
 def samebits(cwd, *arguments, **variables):
+    """Runs the command in a process of its own, which is a fork that has torch and transformers imported already.
+
+    Libraries read their variables as they are imported, so with other variables it is a new interpreter.
+    """
     out = cwd / "out"
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments), "--out", str(out)],
-        cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=600,
-    )  # fmt: skip
-    return Run(done.returncode, done.stdout + done.stderr, out)
+    words = [*map(str, arguments), "--out", str(out)]
+    if variables or _variables() != _USUAL_VARIABLES:
+        done = subprocess.run(
+            [*COMMAND, *words], cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=600
+        )
+        return Run(done.returncode, done.stdout + done.stderr, out)
+    with Worker(lambda _: [str(_FORKED), str(cwd), *words], 600, {}, server=_server()) as fork:
+        return Run(fork.wait(), fork.output(), out)
+
+
+def _variables():
+    return {name: value for name, value in os.environ.items() if not name.startswith(_SET_WHILE_TESTS_RUN)}
+
+
+_SET_WHILE_TESTS_RUN = ("PYTEST_", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "KMP_", "RAY_")
+_USUAL_VARIABLES = _variables()
+
+
+@cache
+def _server():
+    server = Worker(lambda _: [str(_FORKED)], 600, environment(), serves_forks=True)
+    atexit.register(server.close)
+    return server

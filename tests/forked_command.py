@@ -1,0 +1,22 @@
+"""Imports the slow libraries once, and then runs each command in a fork of itself. See `commands.samebits`."""
+
+import os
+import sys
+
+from samebits import cli
+from samebits.core.forks import serve_forks, take_requests
+from samebits.core.workers import collect_garbage_rarely
+
+if len(sys.argv) == 1:
+    collect_garbage_rarely()
+    import transformers.models.auto.modeling_auto
+    import transformers.models.llama.modeling_llama  # noqa: F401
+
+    import samebits.contracts
+    import samebits.jobs.run  # noqa: F401
+
+    serve_forks(take_requests())
+
+os.chdir(folder := sys.argv.pop(1))
+sys.path.insert(0, folder)  # as `python -m samebits` does
+cli.main()
