@@ -57,11 +57,11 @@ def test_the_answers_are_those_of_a_plain_loop(dtype, size, page):
         PLAIN, (size,), (page,), EVERY_FEATURE, dtypes=[dtype], heads=[(4, 2), (2, 1)], max_query_length=5
     )
     wanted, compared = ("rows=2", "page-edges", "window16-mixed", "empty-splits", "ramp-mixed-gentle", "formula"), 0
-    wanted += ("drawn-1",)
+    wanted += ("drawn-1", "falling-pages-mixed", "long-sinks", "long-queries")
     for scenario in scenarios(subject):
         for case in (make() for name, make in scenario.cases() if name in wanted):
             answer, right = case.answer, by_loops(as_batch(*case.inputs))
-            answer = answer.conventions["once"] if isinstance(answer, answers.OneOf) else answer
+            answer = next(iter(answer.conventions.values())) if isinstance(answer, answers.OneOf) else answer
             if isinstance(answer, answers.Formula):
                 wide = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in case.inputs]
                 torch.testing.assert_close(formula(*wide), right)
@@ -84,7 +84,7 @@ def test_other_dtypes_and_page_sizes_accuse_no_correct_kernel(kernel, dtype):
 def test_a_correct_kernel_passes_with_fp8_and_latent_caches_and_rounds_once():
     subject = contracts.attention(PLAIN, features=("fp8-cache", "latent"), **SMALL | {"heads": [(2, 1)]})
     outcome = outcome_of(subject)
-    assert (outcome.status, outcome.facts["conventions"]) == (Status.PASS, {"rounding": ["once"]})
+    assert (outcome.status, outcome.facts["conventions"]) == (Status.PASS, {"rounding": ["once"], "queries": ["kept"]})
 
 
 def test_rounding_on_the_way_is_named_and_can_be_refused():
@@ -105,6 +105,47 @@ def test_a_value_scale_that_is_rounded_counts_as_rounding_on_the_way(dtype):
     assert (outcome.status, outcome.facts["conventions"]) == (Status.PASS, {"rounding": ["on the way"]})
     assert outcome_of(contracts.attention(attend, rounding="once", **options), case).status is Status.FAIL
     assert outcome_of(contracts.attention(PLAIN, rounding="once", **options), case).status is Status.PASS
+
+
+@pytest.mark.parametrize(
+    ("feature", "case", "narrowed", "convention"),
+    [
+        ("sinks", "sinks-needle/long-sinks", "sinks", {"sinks": ["rounded to bfloat16"]}),
+        ("fp8-cache", "fp8-graded/long-queries", "q", {"queries": ["rounded to FP8"]}),
+    ],
+)
+def test_an_argument_that_is_narrowed_is_named_and_can_be_refused(feature, case, narrowed, convention):
+    def attend(batch):
+        given = getattr(batch, narrowed)
+        narrow = torch.float8_e4m3fn if narrowed == "q" else torch.bfloat16
+        return PLAIN(batch if given is None else replace(batch, **{narrowed: given.to(narrow).to(given.dtype)}))
+
+    case, options = f"reference/bf16-D32-page16-{case}", SMALL | {"features": [feature]}
+    outcome = outcome_of(contracts.attention(attend, **options), case)
+    assert (outcome.status, outcome.facts["conventions"]) == (Status.PASS, convention)
+    assert outcome_of(contracts.attention(attend, rounding="once", **options), case).status is Status.FAIL
+    assert outcome_of(contracts.attention(PLAIN, rounding="once", **options), case).status is Status.PASS
+
+
+def test_a_run_of_pages_that_is_guessed_from_its_ends_is_caught():
+    def attend(batch):
+        table = batch.page_table.clone()
+        for row, pages in zip(table, -(-batch.kv_lengths // 16), strict=True):
+            run = row[0] + torch.arange(pages, dtype=row.dtype)
+            if pages > 4 and torch.equal(run[[1, -2, -1]], row[:pages][[1, -2, -1]]):
+                row[:pages] = run
+        return PLAIN(replace(batch, page_table=table))
+
+    outcome = outcome_of(contracts.attention(attend, (32,)), "reference/bf16-D32-page16-census/rising-pages-decode")
+    assert outcome.status is Status.FAIL
+
+
+def test_page_numbers_of_16_bits_are_caught_on_a_cpu():
+    def attend(batch):
+        return PLAIN(replace(batch, page_table=batch.page_table.short().int() % len(batch.k_cache)))
+
+    outcome = outcome_of(contracts.attention(attend, **SMALL), "reference/bf16-D32-page16-huge-cache-needle")
+    assert outcome.status is Status.FAIL
 
 
 def test_a_kernel_that_takes_each_query_alone_keeps_both_claims():

@@ -42,7 +42,8 @@ _FILLS = {
 }
 _SMALLEST_HEAD = 32  # a needle's code must fit, and a census needs columns enough to miss nothing
 _ORDINARY_ROWS = 17  # the special cases have the large batches
-_HUGE_CACHE = 1 << 31  # elements
+_HUGE_CACHE, _HUGE_CACHE_ON_A_CPU = 1 << 31, 1 << 27  # elements
+_PAGES_OF_16_BITS = 1 << 16
 
 
 def attention(
@@ -93,7 +94,7 @@ def attention(
             | {"turn": _turn(variant, variants), "roundings": [rounding] if rounding else ["once", "on the way"]}
             for variant in variants
         ],
-        points=[{"huge-cache": True, "gpu_only": True, "rows": (1, 2)}],
+        points=[{"huge-cache": True, "rows": (1, 2)}],
         build=_build,
         special_cases=partial(_special_cases, domain),
         most_work=(33, 257),  # requests
@@ -151,8 +152,13 @@ def _special_cases(domain: Domain, problem: Problem) -> NamedCases:
         yield name, partial(case, _FILLS[problem.recipe.name], name, shape)
     if problem.fp8 and problem.recipe.name == "needle":
         yield "long-scale", partial(case, recipes.needle_with_a_long_scale, "long-scale", domain.for_formula(problem))
+    if problem.sinks and not problem.fp8 and problem.recipe.name == "needle":
+        yield "long-sinks", partial(case, recipes.needle_with_long_sinks, "long-sinks", domain.for_formula(problem))
     if problem.recipe.name != "graded":
         return
+    if problem.fp8 and not problem.softcap and not problem.latent:
+        long_queries = partial(recipes.graded, long_queries=True)
+        yield "long-queries", partial(case, long_queries, "long-queries", domain.for_formula(problem))
     for name, shape in domain.in_parts(problem, domain.for_ramps(problem)):
         # A softcap that is worked out in 16 bits errs too much on the larger scores of the steep ramp.
         for slope, scale in [("gentle", 1 / 256), *[("steep", 1 / 64)] * (not problem.softcap)]:
@@ -168,13 +174,15 @@ def _build(attend: Attend, problem: Problem) -> Function:
 
 
 def _at_the_end_of_a_huge_cache(attend: Attend, q: torch.Tensor, *inputs: Any) -> torch.Tensor:
-    """Moves the pages to where their offsets need more than 31 bits. That cache exists only on the GPU."""
+    """Moves the pages to where their offsets need more than 31 bits or, on a CPU, their numbers more than 15."""
     k_cache, v_cache, page_table, *others = inputs
-    skipped = _HUGE_CACHE // k_cache[0].numel() + 1
+    skipped = min(_HUGE_CACHE_ON_A_CPU // k_cache[0].numel(), _PAGES_OF_16_BITS) + 1
     no_room = LeftOut("a cache of 2^31 elements, for which the GPU has too little free memory")
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 3 * _HUGE_CACHE * k_cache.element_size():
-        raise no_room
+    if q.is_cuda:
+        skipped = _HUGE_CACHE // k_cache[0].numel() + 1
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 3 * _HUGE_CACHE * k_cache.element_size():
+            raise no_room
 
     def extended(cache: torch.Tensor) -> torch.Tensor:
         huge = cache.new_zeros(skipped + len(cache), *cache.shape[1:])

@@ -26,6 +26,7 @@ class Shape:
     # The most keys that each request could have. It fixes the tensors' shapes, as an engine does for a CUDA graph.
     capacities: Sequence[int] | None = None
     shares_most: bool = False  # each request shares all the pages that it can, which keeps a long case small
+    page_step: int = 0  # 1 or -1 lays each request's pages out in a rising or a falling run, as in a fresh pool
 
 
 class Paging:
@@ -66,7 +67,7 @@ class Paging:
         needed = sum(-(-keys // size) for keys in self.shape.capacities) if self.shape.capacities else len(places)
         unused = needed + _UNUSED_PAGES - len(places)
         self.pages, width = len(places) + unused, -(-self.max_kv_length // size)
-        moved_to = bits.permutation(self.pages)
+        moved_to = self._in_broken_runs(tables, bits) if self.shape.page_step else bits.permutation(self.pages)
         # The entries past a request's last page name an unused one.
         self.table = moved_to[torch.tensor([table + [-1] * (width - len(table)) for table in tables])]
         per_page = torch.tensor([places + [0] * unused, families + [0] * unused, earlier + [-1] * unused])
@@ -76,6 +77,15 @@ class Paging:
         self.family = family.repeat_interleave(size)
         self.previous_slot = torch.arange(self.pages * size) - 1
         self.previous_slot[::size] = (moved_to[before] + 1) * size - 1
+
+    def _in_broken_runs(self, tables: list[list[int]], bits: Seeded) -> torch.Tensor:
+        """Returns where each page goes: in order, but that two requests in three have one page in another's run."""
+        moved_to = torch.arange(self.pages) if self.shape.page_step > 0 else torch.arange(self.pages).flip(0)
+        inner = [table[1:-1] for request, table in enumerate(tables) if request % 3 and len(table) > 2]
+        strays = torch.tensor([pages[int(bits.integers(0, len(pages) - 1, ()))] for pages in inner], dtype=torch.long)
+        strays = torch.cat([strays.unique(), torch.tensor([self.pages - 1])])
+        moved_to[strays] = moved_to[strays.roll(1)]
+        return moved_to
 
     def slots(self, request: torch.Tensor | int, position: torch.Tensor) -> torch.Tensor:
         return self.table[request, position // self.page_size] * self.page_size + position % self.page_size

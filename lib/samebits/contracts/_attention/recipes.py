@@ -24,6 +24,8 @@ from samebits.harness.scenario import Case
 _FP8 = torch.float8_e4m3fn
 _LARGEST_FP8 = 448
 _LONG_VALUE_SCALE = 1 + 2.0**-8 - 2.0**-11 - 2.0**-20  # nearly half an ULP from bfloat16's and float16's numbers
+_LONG_SINK = 4 + 2.0**-6 - 2.0**-12  # bfloat16 makes it 4, which moves its weight by 1.5%
+_LONG_QUERY = 1 + 2.0**-4 - 2.0**-7  # it fits bfloat16, and E4M3 makes it 1
 _HAIR = 2.0**-14  # torch's kernel for the CPU needs this much, for its approximate exp
 
 _CODE_BITS = 18  # of a key's position
@@ -87,12 +89,15 @@ class Draw:
         """A sink may be the top score, and then no weight is a power of two: every kernel rounds those."""
         if self.sinks is not None:
             return on_the_way
-        if "on the way" not in self.problem.roundings:
-            return once
-        return OneOf("rounding", {"once": once, "on the way": on_the_way}, nested=True)
+        return self.strict_or_loose("rounding", {"once": once, "on the way": on_the_way})
+
+    def strict_or_loose(self, question: str, conventions: dict[str, Answer]) -> Answer:
+        """Returns an answer that admits both conventions, or only the first if the kernel is to round once."""
+        strict, _ = conventions.values()
+        return OneOf(question, conventions, nested=True) if "on the way" in self.problem.roundings else strict
 
     def draw_sinks(self, choices: torch.Tensor) -> None:
-        if self.problem.sinks:  # models store them in bfloat16, and some kernels take no other type
+        if self.problem.sinks and self.sinks is None:  # most models store them in bfloat16
             self.sinks = choices[self.bits.integers(0, len(choices) - 1, self.q.shape[1:2])].bfloat16().float()
 
     def any_mantissas(self, exponents: tuple[int, int]) -> torch.Tensor:
@@ -147,15 +152,21 @@ def needle(draw: Draw, hostile: bool = False) -> Case:
     k, codes = draw.keys_beside(v), 16 * _signs(_gray(paging.position)[:, None] ^ salts[paging.family])
     k[..., columns] = torch.cat([codes, torch.tensor([16.0, 256, 256]).expand(*codes.shape[:2], 3)], 2).to(k.dtype)
 
+    has_long_sinks = draw.sinks is not None
     draw.draw_sinks(torch.tensor([0, -64]))  # a half of the weight, or none of it
     share = draw.v_scale / (1 + draw.sink_weights(top.double() * scale))
     sought_values = v[slots, paging.kv_head, : draw.value_size]
     explain = partial(explanations.wrong_key, paging, v[..., : draw.value_size], slots, share.expand(*shape, 1))
+
+    def answer(hair: float) -> Answer:
+        return draw.rounded(sought_values.double() * share, hair, explain=explain)
+
+    if has_long_sinks:
+        conventions = {"kept in float32": answer(2.0**-7), "rounded to bfloat16": answer(2.0**-5)}
+        return draw.case(k, v, scale, draw.strict_or_loose("sinks", conventions))
     if hostile or draw.dtype is torch.float32:  # a score of 2^14 has only 9 bits left for its fraction
-        hair = 2.0**-7 if hostile else 2.0**-10
-        return draw.case(k, v, scale, draw.rounded(sought_values.double() * share, hair, explain=explain))
+        return draw.case(k, v, scale, answer(2.0**-7 if hostile else 2.0**-10))
     if draw.v_scale == _LONG_VALUE_SCALE:
-        answer = partial(draw.rounded, sought_values.double() * share, explain=explain)
         return draw.case(k, v, scale, draw.either_rounding(answer(_HAIR), answer(2.0**-7)))
     expected = (sought_values.float() * share.float()).to(draw.dtype)
     return draw.case(k, v, scale, Exact(expected, explain=explain, any_zero_sign=True))
@@ -164,6 +175,12 @@ def needle(draw: Draw, hostile: bool = False) -> Case:
 def needle_with_a_long_scale(draw: Draw) -> Case:
     """The scale of FP8 values does not fit 16 bits, so a kernel that rounds it rounds on the way."""
     draw.v_scale = _LONG_VALUE_SCALE
+    return needle(draw)
+
+
+def needle_with_long_sinks(draw: Draw) -> Case:
+    """The sinks do not fit bfloat16, which is the only type that some kernels take them in."""
+    draw.sinks = torch.full(draw.q.shape[1:2], _LONG_SINK)
     return needle(draw)
 
 
@@ -200,10 +217,11 @@ def hostile(draw: Draw) -> Case:
     return census(draw, saturated=True) if draw.softcap else needle(draw, hostile=True)
 
 
-def graded(draw: Draw) -> Case:
+def graded(draw: Draw, long_queries: bool = False) -> Case:
     """Weights are powers of two, and each column of the values is filled by the keys of one weight alone.
 
     The heaviest weight changes along a request, so tiles and splits must be rescaled to each other.
+    With `long_queries`, q does not fit E4M3, to which some kernels round it when the cache is FP8.
     """
     paging, bits, (slots, kv_heads, size) = draw.paging, draw.bits, draw.k_shape
     levels = _LEVELS[: _LEVELS_IN_FLOAT16 if draw.problem.fp8 or draw.dtype is torch.float16 else None]
@@ -230,7 +248,13 @@ def graded(draw: Draw) -> Case:
         magnitude *= 1 + total / 2**13
     on_the_way = answer(_ANY_WEIGHTS_SLACK if draw.softcap else _GRADED_SLACK, magnitude=magnitude)
     either = on_the_way if draw.softcap else draw.either_rounding(answer(_HAIR), on_the_way)
-    return draw.case(k, v, math.log(2) / 8 / draw.k_scale, either)
+    if not long_queries:
+        return draw.case(k, v, math.log(2) / 8 / draw.k_scale, either)
+    # This column meets zeros, and makes a scale that is chosen from q's largest entry a power of two.
+    draw.q[..., column - 1] = _LARGEST_FP8 / 16 * draw.k_scale
+    draw.q[..., column] *= _LONG_QUERY
+    conventions = {"kept": on_the_way, "rounded to FP8": answer(1 / 3, magnitude=magnitude)}
+    return draw.case(k, v, math.log(2) / 8 / draw.k_scale / _LONG_QUERY, draw.strict_or_loose("queries", conventions))
 
 
 def ramp(draw: Draw, scale: float) -> Case:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -20,7 +21,8 @@ _TILE_EDGES = (16, 512, 1920, 4096)  # 1,920 is a multiple of the tiles of 48, 8
 _LONGEST_PREFILLED_WINDOW = (1024, 4096)  # on a CPU and on a GPU
 _FIND_KEYS = ("needle", "census")  # at any length; the other recipes weigh them
 _MOST_REQUESTS_IN_PARTS = 24  # a larger batch is there for its size, and not for its lengths
-_LATENT_QUERIES = 33  # each of its tokens has the outputs of a dozen ordinary ones
+_LATENT_QUERIES, _LATENT_TOKENS = 33, 257  # each of its tokens has the outputs of a dozen ordinary ones
+_ROW_BLOCKS, _EDGE_OF_TILES = (16, 32, 64, 128), 384  # the second is a multiple of 16, 48, 96, 128 and 192
 _DRAWN_BATCHES, _DRAWN_QUERIES = 18, (1, 9, 100)  # the most queries of a request: decode, drafts and chunks
 _DRAWN_KEYS = 7000  # the most in a request, over all its key heads
 
@@ -100,6 +102,11 @@ class Domain:
         windows = self.windows if problem.window else ()
         for name, lengths in _short_batches(problem):
             yield name, self._shape(problem, lengths)
+        for name, step in (("rising", 1), ("falling", -1)) if problem.recipe.name in _FIND_KEYS else ():
+            for kind, queries in (("decode", (1,)), ("mixed", (1, 20, 4))):
+                lengths = list(zip(cycle(queries), (70, 130, 300, 200, 1100, 530, 40, 100, 260)))
+                shape = self._shape(problem, lengths, window=max(self.windows))
+                yield f"{name}-pages-{kind}", replace(shape, page_step=step)
         for window in windows:
             near = [(queries, max(keys, queries)) for queries in (1, 4) for keys in _around(window)]
             yield (
@@ -130,13 +137,26 @@ class Domain:
             name = "heads{}x{}".format(*heads)
             yield f"{name}-decode", self._shape(problem, _decode([530 if heads[1] <= 4 else 130, 17]), heads)
             yield f"{name}-mixed", self._shape(problem, [(18, 18), (1, 40), (3, 66)], heads)
-            # Kernels pack a group's heads into blocks of rows, whose edges must meet those of the keys' tiles.
             if problem.recipe.name == "census" and problem.turn[0] == 0:
-                yield f"{name}-chunks", self._shape(problem, [(130, 131 + shift) for shift in range(4)], heads)
+                yield f"{name}-chunks", self._with_blocks_on_the_edge_of_a_tile(problem, heads)
             if problem.recipe.name == "needle" and problem.turn[0] == 0:
                 for kind, queries in (("decode", 1), ("drafts", 4)):
                     shape = self._shape(problem, [(queries, 2100), (queries, 700)], heads, window)
                     yield f"{name}-long-{kind}", replace(shape, shares_most=True)
+
+    def _with_blocks_on_the_edge_of_a_tile(self, problem: Problem, heads: tuple[int, int]) -> Shape:
+        """Returns chunks in which the token between two blocks of rows sees just one key of a tile.
+
+        Kernels pack a group's heads into those blocks, and bound the keys once for each block. With a window, that key
+        is the token's first, and else its own.
+        """
+        group = heads[0] // heads[1]
+        period = group // math.gcd(group, max(_ROW_BLOCKS))
+        # Large blocks are for long chunks, so a chunk has more queries than its block has rows.
+        queries = {block * count // group: block + 2 for block in _ROW_BLOCKS for count in range(1, period + 1)}
+        position = _EDGE_OF_TILES + (self.windows[0] - 2) * problem.window
+        lengths = [(count, position - token + count) for token, count in queries.items()]
+        return replace(self._shape(problem, lengths, heads), shares_most=True)
 
     def _drawn(self, problem: Problem) -> NamedShapes:
         """Yields batches whose heads, window and lengths are drawn apart, so that they meet in ways no list foresaw."""
@@ -161,7 +181,9 @@ class Domain:
         self, problem: Problem, lengths: Lengths, heads: tuple[int, int] | None = None, window: int | None = None
     ) -> Shape:
         """Returns the batch, with its lengths cut down to what the kernel supports."""
-        most = min(self.max_query_length, self.max_kv_length, _LATENT_QUERIES if problem.latent else 1 << 30)
+        most = min(self.max_query_length, self.max_kv_length)
+        if problem.latent:
+            most = min(most, max(_LATENT_QUERIES, _LATENT_TOKENS // len(lengths)))
         return Shape(
             [(min(queries, most), min(keys, self.max_kv_length)) for queries, keys in lengths],
             *(heads or self._heads(problem)[0]),
@@ -199,7 +221,10 @@ def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
     longest = (17 if on_gpu else 15) - 2 * (not finds_keys) - 2 * problem.latent
     yield "empty-splits", [(1, 2049), (1, 1), (1, 2), (1, 33)]
     costly: list[tuple[str, Lengths]] = [
-        ("many-decodes", _decode([1 + at * 7 % 40 for at in range(1025 if on_gpu and finds_keys else 129)])),
+        (
+            "many-decodes",
+            _decode([1 + at * 7 % 40 for at in range(1025 if recipe == "census" or (on_gpu and finds_keys) else 129)]),
+        ),
         ("48-decodes", _decode([600 + at * 7 % 40 for at in range(48)])),
         ("many-mixed", [(1 + at % 3, 3 + at * 7 % 40) for at in range(257 if finds_keys else 65)]),
         ("prefill-to-257", [(count, count) for count in (127, 128, 255, 256, 257)]),
@@ -213,6 +238,9 @@ def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
         costly += [("every-kind-beside-1000", [(3, 9), (1000, 1000), (1, 40), (20, 100)])]
         costly += [("drafts-at-the-longest", [(2, 2**longest), (17, 2**longest - 5)])]
         costly += [("chunk-of-a-long-prompt", [(1, 40), (130, 2 ** (longest - 2) + 67)])]
+    if recipe == "census" and not problem.latent:
+        costly += [("70-prefills", [(60 + at % 8, 60 + at % 8) for at in range(70)])]
+        costly += [("decode-131072", _decode([1 << 17]))] * (not on_gpu)
     for power in range(11, longest + 1):
         keys = [count for count in _around(2**power) if count <= 1 << 17]
         if recipe == "census" or power <= 12:
