@@ -5,6 +5,7 @@ from samebits.contracts._attention.batch import AttentionBatch
 from samebits.contracts._cache_write import cache_write
 from samebits.contracts._delta_rule import delta_rule
 from samebits.contracts._draft_selector import draft_selector
+from samebits.contracts._experts import experts
 from samebits.contracts._fp8_lookup import fp8_lookup
 from samebits.contracts._gated_activation import gated_activation
 from samebits.contracts._int4_dequantize import int4_dequantize
@@ -15,6 +16,7 @@ from samebits.contracts._quantize import quantize
 from samebits.contracts._rejection_sampler import rejection_sampler
 from samebits.contracts._rms_norm import rms_norm
 from samebits.contracts._rotary import rotary
+from samebits.contracts._router import router
 from samebits.contracts._shards import fused_shards
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "cache_write",
     "delta_rule",
     "draft_selector",
+    "experts",
     "fp8_lookup",
     "fused_shards",
     "gated_activation",
@@ -34,4 +37,5 @@ __all__ = [
     "rejection_sampler",
     "rms_norm",
     "rotary",
+    "router",
 ]

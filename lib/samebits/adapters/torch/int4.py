@@ -17,12 +17,12 @@ def summing_in_float32(layer: Function) -> Function:
     settings = torch.backends.cuda.matmul
     names = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
 
-    def call(x: torch.Tensor) -> torch.Tensor:
+    def call(*inputs: torch.Tensor) -> torch.Tensor:
         with ExitStack() as restore:
             for name in names:
                 restore.callback(setattr, settings, name, getattr(settings, name))
                 setattr(settings, name, False)
-            return layer(x)
+            return layer(*inputs)
 
     return call
 

@@ -1,0 +1,113 @@
+"""Measures where a layer of experts rounds, by holding its outputs against every way of rounding that is known."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import combinations
+
+import torch
+
+from samebits.contracts._experts import products
+from samebits.contracts._experts.factors import Factors
+from samebits.contracts._experts.matrices import any_routing
+from samebits.contracts._quantized_formats import FORMATS
+from samebits.core.bits.seeded import Seeded
+from samebits.harness.answers import Answer
+from samebits.harness.answers.base import Objections, specified
+from samebits.harness.findings import Findings
+from samebits.harness.problem import Problem
+from samebits.harness.rig import Rig
+from samebits.harness.scenario import Case, NamedCases
+from samebits.harness.values import Snapshot
+
+Tensor = torch.Tensor
+_STEPS = ("dequantized weights", "gate and up", "sigmoid", "SiLU", "activation", "expert's output", "routing weight")
+_ROUNDS, _UNKNOWN = "rounded on the way", "in no single known way"
+_ALONE, _SUMMED, _SUBNORMAL = slice(0, 64), slice(64, 88), slice(88, 96)  # the tokens that answer each question
+_MOST_MISSES = 0.06  # near a tie, float32 rounds otherwise than float64, and that moves a whole token
+
+
+def cases(problem: Problem) -> NamedCases:
+    rows = problem.nearest_rows(_SUBNORMAL.stop)
+    if problem.dtype is not torch.float32 and 16 <= problem.K <= 512 and rows >= _SUBNORMAL.stop:
+        yield f"rows={rows}-arithmetic", partial(_draw, problem, rows, problem.bits("arithmetic"))
+
+
+def _draw(problem: Problem, rows: int, bits: Seeded) -> Case:
+    x = products.one_hot(problem, bits.floats((rows, 1), problem.dtype, (-1, 0)), bits)
+    ids = any_routing(problem, rows, bits, "spread")
+    shares = bits.floats(ids.shape, torch.float32, (-2, -1)).abs()
+    shares[_ALONE, 1:], shares[_SUBNORMAL] = 0, 0
+    shares[_SUBNORMAL, 0] = torch.finfo(problem.dtype).tiny
+    # A kernel that quantizes x need not keep these mantissas, so nothing is demanded of it here.
+    demand = None if problem.format else products.answer(problem, x, ids, shares)
+    return Case((x, ids, shares), _Measured(problem, demand), may_refuse=demand is None)
+
+
+@dataclass(frozen=True)
+class _Measured(Answer):
+    problem: Problem
+    demand: Answer | None
+
+    def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
+        if self.demand and (objections := self.demand.objections(actual, case, rig)):
+            return objections
+        (x, ids, shares), (y, *_) = case.inputs, specified(actual, case, rig).values()
+        if y.shape == x.shape:
+            parts = {
+                name: (products.factors_of(self.problem, x[part], ids[part], shares[part]), y[part].cpu().double())
+                for name, part in (("alone", _ALONE), ("summed", _SUMMED), ("subnormal", _SUBNORMAL))
+            }
+            if steps := self._steps_that_fit(*parts["alone"], rig.findings):
+                self._observe_the_sum(*parts["summed"], ids[_SUMMED], steps[0], rig.findings)
+            self._observe_subnormals(*parts["subnormal"], rig.findings)
+        return []
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        return values.to(self.problem.dtype).double()
+
+    def _fits(self, y: Tensor, expected: Tensor) -> bool:
+        return bool((y != self._rounded(expected)).double().mean() <= _MOST_MISSES)
+
+    def _terms(self, factors: Factors, rounded: Collection[str]) -> Tensor:
+        def step(name: str, values: Tensor) -> Tensor:
+            return self._rounded(values) if name in rounded else values
+
+        gate, up, down = (step("dequantized weights", one) for one in (factors.gate, factors.up, factors.down))
+        gate, up = step("gate and up", factors.x * gate), step("gate and up", factors.x * up)
+        activation = step("activation", step("SiLU", gate * step("sigmoid", gate.sigmoid())) * up)
+        return step("expert's output", activation * down) * step("routing weight", factors.share)
+
+    def _steps_that_fit(self, factors: Factors, y: Tensor, findings: Findings) -> list[tuple[str, ...]]:
+        is_inexact = self.problem.format and FORMATS[self.problem.format].scale_type == "float32"
+        steps = _STEPS if is_inexact else _STEPS[1:]
+        ways = {", ".join(way) or "nothing": way for size in range(len(steps) + 1) for way in combinations(steps, size)}
+        first_slot = Factors(
+            *(one[:, :1] for one in (factors.x, factors.gate, factors.up, factors.down, factors.share))
+        )
+        candidates = [name for name in findings.conventions.get(_ROUNDS, ways) if name in ways]
+        fitting = [name for name in candidates if self._fits(y, self._terms(first_slot, ways[name])[:, 0])]
+        findings.observed(_ROUNDS, fitting, _UNKNOWN)
+        return [ways[name] for name in fitting]
+
+    def _observe_the_sum(
+        self, factors: Factors, y: Tensor, ids: Tensor, steps: Collection[str], findings: Findings
+    ) -> None:
+        terms = self._terms(factors, steps)
+        rounded = self._rounded(terms)
+        by_expert = rounded.gather(1, ids.argsort(dim=1)[..., None].expand_as(terms))
+        running = partial(reduce, lambda total, term: self._rounded(total + term))
+        sums = {
+            "in float32": terms.sum(dim=1),
+            "in float32, each rounded first": rounded.sum(dim=1),
+            "in the dtype, slot by slot": running(rounded.unbind(1)),
+            "in the dtype, expert by expert": running(by_expert.unbind(1)),
+        }
+        findings.observed("slots are added", [name for name, total in sums.items() if self._fits(y, total)], _UNKNOWN)
+
+    def _observe_subnormals(self, factors: Factors, y: Tensor, findings: Findings) -> None:
+        size = factors.terms.sum(dim=1).abs() / torch.finfo(self.problem.dtype).tiny
+        if len(kept := y[(size > 1 / 8) & (size < 1 / 2)] != 0):
+            findings.observed("subnormal results", ["kept" if kept.any() else "flushed"], "kept at some sizes")
