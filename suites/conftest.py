@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 import pytest
 import torch
 
+from samebits.adapters import LIBRARIES
 from samebits.core.bits.digest import tensor_digest
 from samebits.core.timing import Measurement
 from samebits.core.verdict import Outcome, Result, Status
@@ -56,6 +57,8 @@ def passes(record: Callable[..., None]) -> Callable[..., None]:
     def run(judge: Judge, check: Check) -> None:
         outcome = judge.outcome_of(check)
         record(**outcome.facts)
+        if (assignment := judge.assignment).file in LIBRARIES:
+            record(kernel=f"{assignment.file}:{assignment.name} on {assignment.device}")
         if outcome.status is Status.KNOWN_FAILURE:
             pytest.xfail(outcome.message)
         if outcome.status is Status.NOT_RUN:

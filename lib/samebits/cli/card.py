@@ -36,6 +36,8 @@ def card(
 
         selection = ChosenChecks(markers or [], keyword, only, vllm, soak, shared)
         check_machine(run, Guard.configured(config, lock_fd, shared), device, selection, timeout)
+        for kernel, found in run.result.facts.get("arithmetic", {}).items():
+            say(f"arithmetic of {kernel}: " + "; ".join(f"{question}: {answer}" for question, answer in found.items()))
         if totals := soak_totals(outcome.facts for outcome in run.result.outcomes):
             memory = f"{totals['bytes_held'] / 2**30:,.1f} GiB of memory"
             say(f"soak: {totals['wrong_bytes']:,} wrong bytes of {totals['bytes_checked']:,}, over {memory}")

@@ -28,6 +28,7 @@ def check(
     if choice.device is not None:
         result.outcomes += Judge(subject, Assignment(name, file, choice.device, seed, case)).outcomes()
         result.notes += what_ran(result.outcomes)
+        result.facts["arithmetic"] = {name: found} if (found := arithmetic_of(result.outcomes)) else {}
     return result
 
 
@@ -50,12 +51,17 @@ def case_gap(case: str | None) -> str | None:
     return case and f"only {case} was asked for"
 
 
+def arithmetic_of(outcomes: Sequence[Outcome]) -> dict[str, str]:
+    """Returns the conventions that one subject kept, by question. The outcomes are in the order in which they ran."""
+    kept = (item for outcome in outcomes for item in outcome.facts.get("conventions", {}).items())
+    return {question: " or ".join(names) for question, names in kept}
+
+
 def what_ran(outcomes: Sequence[Outcome]) -> Iterator[str]:
     """Yields lines on one subject: which checks it passed, what was measured, and which inputs it refused."""
     if passed := [outcome.name for outcome in outcomes if outcome.status is Status.PASS]:
         yield f"passed: {', '.join(passed)}"
-    for question, names in (outcomes[-1].facts.get("conventions", {}) if outcomes else {}).items():
-        yield f"{question}: {' or '.join(names)}"
+    yield from (f"{question}: {answer}" for question, answer in arithmetic_of(outcomes).items())
     for outcome in outcomes:
         if (
             outcome.status is Status.PASS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ import torch
 from samebits.core.errors import InputError
 from samebits.core.machine import vllm_setup
 from samebits.core.machine.devices import require_first_gpu
+from samebits.core.verdict import Outcome
+from samebits.harness.check import arithmetic_of
 from samebits.jobs.card.speed import speed_summary
 from samebits.jobs.guard.solo import Guard
 from samebits.jobs.run import Run
@@ -115,6 +118,16 @@ def _run_suites(run: Run, scopes: list[str], on_gpu: bool, selection: ChosenChec
     if suites.outside_scope:
         result.facts["outside_scope"] = sorted(suites.outside_scope)
         result.scope += ", without " + " and ".join(sorted(reason.partition(":")[0] for reason in suites.outside_scope))
+    result.facts["arithmetic"] = arithmetic_by_kernel(result.outcomes)
     result.outcomes.sort(key=lambda outcome: (outcome.group, outcome.name))
     run.record_processes([session.process for session in suites.sessions if session.process])
     result.facts["speed"] = speed_summary(result.outcomes)
+
+
+def arithmetic_by_kernel(outcomes: Sequence[Outcome]) -> dict[str, dict[str, str]]:
+    """Returns what was measured of each library's kernel that the suites judged."""
+    by_kernel = defaultdict(list)
+    for outcome in outcomes:
+        if "kernel" in outcome.facts:
+            by_kernel[outcome.facts["kernel"]].append(outcome)
+    return {kernel: found for kernel in sorted(by_kernel) if (found := arithmetic_of(by_kernel[kernel]))}

@@ -9,7 +9,7 @@ from samebits.core.errors import some_of
 from samebits.core.text import one_line, show_output
 from samebits.core.verdict import Status, verdict_of
 from samebits.core.workers import Worker
-from samebits.harness.check import case_gap, scope_of, what_ran
+from samebits.harness.check import arithmetic_of, case_gap, scope_of, what_ran
 from samebits.harness.judge import Assignment
 from samebits.jobs.check import targets
 from samebits.jobs.check.isolation import Isolation
@@ -65,6 +65,8 @@ def _reported(run: Run, judgement: Judgement, is_whole: bool) -> dict[str, Any]:
     """Prints a subject's verdict, notes any gap, and returns its section of the receipt."""
     subject, outcomes = judgement.assignment.name, judgement.outcomes
     verdict, statuses = verdict_of(outcomes, whole_scope_ran=is_whole), {one.name: one.status for one in outcomes}
+    if arithmetic := arithmetic_of(outcomes):
+        run.result.facts.setdefault("arithmetic", {})[subject] = arithmetic
     if not outcomes:
         run.result.gaps.append(f"{subject} has no such case")
     elif set(statuses.values()) == {Status.KNOWN_FAILURE}:

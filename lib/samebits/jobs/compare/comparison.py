@@ -9,6 +9,7 @@ from typing import Any
 from samebits.core.errors import some_of
 from samebits.core.files.documents import validated
 from samebits.core.verdict import Outcome, Result, Status
+from samebits.jobs.compare.arithmetic import compare_arithmetic
 from samebits.jobs.compare.findings import GROUP, Finding, by_value, disagreements, lines_of
 from samebits.jobs.compare.outputs import compare_outputs
 from samebits.jobs.compare.receipts import Machine, Receipt, StoredCheck
@@ -18,12 +19,14 @@ from samebits.jobs.compare.stacks import stack_changes
 def compare(result: Result, documents: Mapping[str, Any], *, digests_only: bool = False) -> None:
     """Adds an outcome for each result that two or more of the runs share, and the sections on runs and stacks.
 
-    `documents` are receipts by the names of their runs. With `digests_only`, only differing digests become outcomes.
+    `documents` are receipts by the names of their runs. With `digests_only`, only differing digests and
+    arithmetic become outcomes.
     """
     receipts = {name: validated(Receipt, document, name) for name, document in documents.items()}
     outvoted: set[str] = set()
     departures: dict[str, list[tuple[str, str]]] = {name: [] for name in receipts}
-    for finding, of_status in [*((one, False) for one in compare_outputs(receipts)), *_compare_checks(receipts)]:
+    of_kernels = [*compare_arithmetic(receipts), *compare_outputs(receipts)]
+    for finding, of_status in [*((one, False) for one in of_kernels), *_compare_checks(receipts)]:
         if not digests_only or (finding.splits and not of_status):
             result.outcomes.append(finding.outcome)
         for (_, most), *others in finding.splits:

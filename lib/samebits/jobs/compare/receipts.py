@@ -78,6 +78,7 @@ class Receipt:
     source: dict[str, str] = field(default_factory=dict)
     extensions: dict[str, str] = field(default_factory=dict)
     subjects: dict[str, SubjectRecord] = field(default_factory=dict)
+    arithmetic: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @cached_property
     def stack(self) -> dict[str, str]:
