@@ -50,7 +50,7 @@ def test_a_fused_norm_is_named_by_both_its_roundings(rounding, sum_is):
         return norm(rounding, step("stepwise" * (sum_is == "rounded"), x + residual), weight, eps), x + residual
 
     facts = answers_of(contracts.rms_norm(in_numpy(fused), residual=True, sizes={"K": 100}, max_rows=17))
-    assert facts["conventions"] == {"rounding": [f"{rounding}, from the {sum_is} sum"]}
+    assert facts["conventions"]["rounding"] == [f"{rounding}, from the {sum_is} sum"]
 
 
 @pytest.mark.parametrize(
@@ -66,11 +66,13 @@ def test_a_fused_norm_is_named_by_both_its_roundings(rounding, sum_is):
     ],
 )
 def test_the_receipt_finds_where_a_library_rounds(adapter, rounding):
-    assert answers_of(adapter.subject_on("cpu"))["conventions"] == {"rounding": [rounding]}
+    assert answers_of(adapter.subject_on("cpu"))["conventions"]["rounding"] == [rounding]
 
 
 def test_transformers_filters_keep_ties():
-    assert answers_of(transformers_adapters.top_k_top_p.subject_on("cpu"))["rows that keep ties beyond top_k"] > 0
+    facts = answers_of(transformers_adapters.top_k_top_p.subject_on("cpu"))
+    assert facts["rows that keep ties beyond top_k"] > 0
+    assert facts["conventions"]["ties at top_k in float32"] == ["all stay"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -99,7 +101,7 @@ def test_a_product_of_complex_numbers_is_the_rotation(pairs):
         return x
 
     facts = answers_of(contracts.rotary(in_numpy(rotate), pairs, sizes={"H": 3, "D": 24}, max_rows=9))
-    assert facts["conventions"] == {"rounding": ["once"]}
+    assert facts["conventions"]["rounding"] == ["once"]
 
 
 def quantize(block, scale_of, narrow, x):
@@ -138,6 +140,8 @@ def away_from_zero(values):
         ("int4-group", (1, 128), lambda amax: amax / 7, to_even, "amax / 7"),
         ("mxfp8", (1, 32), lambda amax: 2 ** (np.floor(np.log2(amax)) - 8), to_fp8, "floor"),
         ("mxfp4", (1, 32), lambda amax: 2 ** np.ceil(np.log2(amax / 6)), to_fp4, "ceil"),
+        ("mxfp4", (1, 32), lambda amax: 2 ** (np.ceil(np.log2(amax)) - 2), to_fp4, "ceil of amax"),
+        ("mxfp4", (1, 32), lambda amax: 2 ** (np.floor(np.log2(amax / 1.75)) - 1), to_fp4, "even"),
         ("nvfp4", (1, 16), lambda amax: (amax / 6).clip(2**-9, 448).astype(E4M3), to_fp4, "amax / 6"),
     ],
 )
@@ -148,6 +152,20 @@ def test_the_receipt_names_a_quantizers_rules(to, block, scale_of, narrow, rule)
     assert rule.endswith(".5") or found["rounding of ties"] == [
         "away from zero" if narrow is away_from_zero else "to even"
     ]
+
+
+def test_a_scale_that_is_a_power_of_two_passes_only_where_it_is_stated():
+    kernel = partial(quantize, (1, 128), lambda amax: 2 ** np.ceil(np.log2(amax.astype(np.float64) / 448)), to_fp8)
+    small = {"sizes": {"K": 4000}, "max_rows": 2}
+    assert answers_of(contracts.quantize(kernel, scale="ceil", **small))["conventions"]["subnormal values"] == ["kept"]
+    assert samebits.check(contracts.quantize(kernel, **small), "cpu", case="reference").verdict == "fail"
+
+
+def test_a_global_scale_of_zero_fails():
+    def forgets_it(x):
+        return *quantize((1, 16), lambda amax: (amax / 6).clip(2**-6, 448).astype(E4M3), to_fp4, x), torch.zeros(())
+
+    assert "global scale is 0" in str(samebits.check(contracts.quantize(forgets_it, "nvfp4"), "cpu", case="reference"))
 
 
 def test_nvfp4_may_have_a_global_scale():
@@ -174,6 +192,7 @@ def test_a_filter_that_walks_down_the_tokens_passes():
 
     facts = answers_of(contracts.logit_filter(in_numpy(keep, torch.float32), sizes={"V": (7, 200)}, max_rows=33))
     assert facts["rows cut between equal logits"] > 0 == facts.get("rows that keep ties beyond top_k", 0)
+    assert facts["conventions"] == {f"ties at {cut} in float32": ["the lowest ids stay"] for cut in ("top_k", "top_p")}
 
 
 @pytest.mark.parametrize(
@@ -197,6 +216,7 @@ def test_a_failure_says_what_was_wanted(subject, words):
         (lambda: contracts.rotary(print, "neox"), "halves"),
         (lambda: contracts.rotary(print, multiple_of=8), "multiple_of"),
         (lambda: contracts.quantize(print, "fp8"), "fp8-group"),
+        (lambda: contracts.quantize(print, "mxfp4", scale="nearest"), "floor"),
         (lambda: contracts.logit_filter(print, dtypes=[torch.int32]), "dtypes"),
     ],
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from samebits.contracts._arithmetic import measuring
 from samebits.contracts._rows import variants
 from samebits.core.bits.elements import dtype_name
 from samebits.core.bits.seeded import Seeded, powers_of_two
@@ -22,6 +23,7 @@ from samebits.harness.subject import Subject
 from samebits.harness.values import Snapshot
 
 Tensor = torch.Tensor
+_TIES = ("all stay", "the lowest ids stay", "the highest ids stay", "some stay")
 _VOCABULARIES = [
     {"V": size, "rows": (1, 9 if size < 1 << 17 else 3)} for size in (32000, 50257, 128256, 151936, 262144)
 ]
@@ -54,6 +56,24 @@ def _special_cases(problem: Problem) -> NamedCases:
     for name, fixed in settings.items():
         rows = problem.nearest_rows(max(1, min(64, (1 << 15) // problem.V)))
         yield f"rows={rows}-{name}", partial(_draw, problem, rows, problem.bits(name), **fixed)
+    for cut in ("top_k", "top_p") if problem.is_usual and problem.V >= 16 else ():
+        yield f"ties-at-{cut}", partial(_tied, problem, cut)
+
+
+def _tied(problem: Problem, cut: str) -> Case:
+    """Returns rows in which eight tokens tie for the first place, and one filter has room for four of them."""
+    rows, bits = problem.nearest_rows(4), problem.bits(cut)
+    tied = torch.stack([bits.permutation(problem.V)[:8].sort().values for _ in range(rows)])
+    logits = torch.full((rows, problem.V), -32.0, dtype=problem.dtype).scatter(1, tied, 1)
+    top_k, top_p = (4, 1.0) if cut == "top_k" else (problem.V, 3.5 / 8)
+    ways = [torch.arange(8) < 8, torch.arange(8) < 4, torch.arange(8) >= 4]
+
+    def measure(output: Tensor) -> int:
+        stays = output.gather(1, tied).isfinite()
+        return next((place for place, way in enumerate(ways) if (stays == way).all()), len(ways))
+
+    case = Case((logits, torch.full([rows], top_k).int(), torch.full([rows], top_p).float()), _Filtered())
+    return measuring(case, f"ties at {cut} in {dtype_name(problem.dtype)}", _TIES, measure)
 
 
 def _draw(problem: Problem, rows: int, bits: Seeded, top_k: int | None = None, top_p: float | None = None) -> Case:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samebits.contracts._arithmetic import ties_and_subnormals
 from samebits.contracts._options import one_of
 from samebits.contracts._rounding import Bounds, allowed_roundings, by_rounding
 from samebits.contracts._rows import MOST_ELEMENTS, hostile_rows, variants
@@ -69,6 +70,15 @@ def _special_cases(problem: Problem) -> NamedCases:
     }
     for name, positions in patterns.items():
         yield f"positions-{name}", bound(_draw, problem, rows, problem.bits(name), positions)
+    cos = torch.full([problem.D // 2], 1.5, dtype=torch.float64)
+    cos[1::2] = 0.5
+    pair, _, _ = _pairing(problem.pairs, len(cos))
+    yield from ties_and_subnormals(problem.dtype, cos[pair], bound(_without_sines, problem, cos))
+
+
+def _without_sines(problem: Problem, cos: torch.Tensor, head: torch.Tensor) -> Case:
+    rows, table = problem.nearest_rows(3), cos.to(problem.dtype).repeat(2, 1)
+    return _case(problem, head.repeat(rows, problem.H, 1), torch.ones(rows, dtype=torch.int64), table, table * 0)
 
 
 def _draw(problem: Problem, rows: int, bits: Seeded, positions: torch.Tensor | None = None) -> Case:
@@ -80,15 +90,26 @@ def _draw(problem: Problem, rows: int, bits: Seeded, positions: torch.Tensor | N
     at = bits.integers(0, length - 1, (rows,)) if positions is None else positions
     x = hostile_rows(bits, rows * problem.H, size, dtype).view(rows, problem.H, size)
     cos, sin = (bits.uniform((length, pairs), dtype) for _ in range(2))
-    return Case((x, at, cos, sin), by_rounding(problem.roundings, bound(_answer, problem, x, at, cos, sin)))
+    return _case(problem, x, at, cos, sin)
+
+
+def _case(problem: Problem, *inputs: torch.Tensor) -> Case:
+    return Case(inputs, by_rounding(problem.roundings, bound(_answer, problem, *inputs)))
+
+
+def _pairing(pairs: str, half: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns for each entry that turns its pair, whether it is the second of that, and the other entry."""
+    entries = torch.arange(2 * half)
+    if pairs == "halves":
+        return entries % half, entries // half, (entries + half) % (2 * half)
+    return entries // 2, entries % 2, entries ^ 1
 
 
 def _answer(
     problem: Problem, x: torch.Tensor, positions: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, rounding: str
 ) -> Answer:
-    half, entries = cos.shape[1], torch.arange(2 * cos.shape[1])
-    pair, is_second = (entries % half, entries // half) if problem.pairs == "halves" else (entries // 2, entries % 2)
-    partner = (entries + half) % (2 * half) if problem.pairs == "halves" else entries ^ 1
+    half = cos.shape[1]
+    pair, is_second, partner = _pairing(problem.pairs, half)
     wide, (c, s) = x.double(), (table[positions][:, None, pair].double() for table in (cos, sin))
     own, crossed = wide[..., : 2 * half] * c, wide[..., partner] * s * (2 * is_second - 1)
 
