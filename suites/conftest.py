@@ -18,11 +18,25 @@ from samebits.harness.judge import Judge
 from samebits.jobs.suites.frozen import read_frozen, require_frozen
 from samebits.jobs.suites.hooks import pytest_runtest_setup  # noqa: F401
 
+# About how many seconds a batch takes from cold, by a part of its tests' ids. It decides only their order.
+SLOW_BATCHES = {
+    "triton_attention": 150,
+    "test_vllm_parts.py": 15,
+    "test_vllm_": 60,
+    "fused_on_gpu": 50,
+    "test_fp8_casts.py": 30,
+    "-library-": 20,
+    "test_subjects.py": 5,
+    "test_planted_faults.py": 5,
+    "test_": 10,
+}
+
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "spread(*key): may run beside the rest of its file; tests with one key stay together"
     )
+    config.addinivalue_line("markers", "slow(seconds): its batch takes about this long from cold, so it starts early")
 
 
 @pytest.fixture(
@@ -113,6 +127,8 @@ class _MeasuredTime:
 def pytest_itemcollected(item: pytest.Item) -> None:
     if "in_rounds" in getattr(item, "fixturenames", ()):
         item.add_marker(pytest.mark.benchmark(timer=_MeasuredTime.read))
+    if not item.get_closest_marker("slow"):
+        item.add_marker(pytest.mark.slow(next((time for part, time in SLOW_BATCHES.items() if part in item.nodeid), 0)))
 
 
 @pytest.fixture

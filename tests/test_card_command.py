@@ -18,6 +18,7 @@ from commands import COMMAND, ROOT, Run, assert_files_say, environment, samebits
 from samebits.cli import app
 from samebits.core.text import one_line
 from samebits.core.verdict import Outcome, Result, Status
+from samebits.jobs.card.pool import SessionPool
 from samebits.jobs.receipt.privacy import Scrubber
 from samebits.jobs.receipt.writer import ReceiptWriter
 from samebits.jobs.suites.run import PytestSession, SuiteRun, rerun_command
@@ -221,3 +222,49 @@ def test_the_plugin_leaves_other_peoples_runs_alone(tmp_path):
     )
     command = [sys.executable, "-m", "pytest", "-p", "samebits.jobs.suites.plugin", "--strict-markers"]
     assert subprocess.run(command, cwd=tmp_path, env=environment()).returncode == 0
+
+
+def run_pool(tmp_path, scopes, source, size):
+    (tmp_path / "test_topic.py").write_text(HEADER + source)
+    (tmp_path / "conftest.py").write_text(
+        "def pytest_configure(config):\n for name in 'spread', 'slow': config.addinivalue_line('markers', name)"
+    )
+    run = SuiteRun(Result("card", "cpu"), tmp_path, 120, suites=tmp_path)
+    pool = SessionPool(
+        scopes, lambda scope: PytestSession(["-m", scope, f"--samebits-claims={tmp_path}/{scope}"], False), False
+    )
+    pool.size = size
+    run.run(*pool.first_sessions(), successor=pool.successor)
+    return run
+
+
+def test_a_new_session_takes_over_after_a_crash_and_long_batches_come_first(tmp_path):
+    source = """
+pytestmark = []
+@pytest.mark.cpu
+@pytest.mark.spread("a")
+def test_short(): assert 1
+@pytest.mark.cpu
+@pytest.mark.spread("b")
+@pytest.mark.slow(9)
+def test_crashes(): os.abort()
+@pytest.mark.gpu
+def test_of_another_scope(): assert 1
+"""
+    result = run_pool(tmp_path, ["cpu", "gpu"], source, size=1).result
+    expected = [("crashes", "fail"), ("short", "pass"), ("of_another_scope", "pass")]
+    assert ([(outcome.name, outcome.status) for outcome in result.outcomes], result.gaps) == (expected, [])
+
+
+def test_a_check_that_ran_out_of_memory_is_repeated_alone(tmp_path):
+    source = f"""
+def test_fits_alone():
+    if not os.path.exists({str(tmp_path / "alone")!r}): raise MemoryError
+def test_never_fits(): raise MemoryError
+def test_fails(): assert os.path.exists({str(tmp_path / "alone")!r})
+"""
+    run = run_pool(tmp_path, ["cpu"], source, size=1)
+    (tmp_path / "alone").touch()
+    run.repeat_alone_what_ran_short()
+    expected = [("fails", "fail"), ("fits_alone", "pass"), ("never_fits", "not-run")]
+    assert [(outcome.name, outcome.status) for outcome in run.result.outcomes] == expected

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -190,6 +190,11 @@ def follow(*workers: Worker, on_tick: Callable[[], None] = lambda: None) -> Iter
 
     An event of the kind `refused` raises an InputError. `on_tick` is called about twenty times a second.
     """
+    return follow_all(workers, on_tick)
+
+
+def follow_all(workers: Collection[Worker], on_tick: Callable[[], None]) -> Iterator[tuple[Worker, Event]]:
+    """Like `follow`, for a collection that may grow meanwhile."""
     while running := [worker for worker in workers if not worker.ended]:
         time.sleep(POLL_SECONDS)
         for worker in running:

@@ -76,7 +76,8 @@ def measure(
         timings = suites.scratch / "benchmark.json"
         arguments = ["--samebits-benchmarks", file or str(paths.FIXTURES / "benchmarks.py"), device]
         # One thread: on shared cores, several wait for each other at random.
-        session = PytestSession([*arguments, f"--benchmark-json={timings}"], device != "cpu", threads=1, file="gate.py")
+        arguments.append(f"--benchmark-json={timings}")
+        session = PytestSession(arguments, device != "cpu", threads=1, files=["gate.py"])
         suites.run(session)
         if writer:
             writer.keep_benchmarks(timings)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,15 +12,15 @@ import torch
 
 from samebits.core.errors import InputError
 from samebits.core.machine import vllm_setup
+from samebits.core.machine.capacity import usable_cores
 from samebits.core.machine.devices import require_first_gpu
 from samebits.core.verdict import Outcome
 from samebits.harness.check import arithmetic_of
+from samebits.jobs.card.pool import SessionPool
 from samebits.jobs.card.speed import speed_summary
 from samebits.jobs.guard.solo import Guard
 from samebits.jobs.run import Run
 from samebits.jobs.suites.run import PytestSession, require_valid_filter, suite_run
-
-_MOST_SESSIONS_A_SCOPE = 5
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def _run_soak(run: Run, minutes: float, device: str, timeout: float) -> None:
     first, started = len(run.result.outcomes), time.monotonic()
     timeout += 120  # a stretch is silent for two minutes
     with suite_run(run.result, timeout, lambda: run.tick(time.monotonic() - started, 60 * minutes)) as suites:
-        suites.run(PytestSession(["--samebits-soak", str(minutes), device], device != "cpu", file="soak.py"))
+        suites.run(PytestSession(["--samebits-soak", str(minutes), device], device != "cpu", files=["soak.py"]))
     for outcome in run.result.outcomes[first:]:
         outcome.rerun = outcome.rerun and f"samebits card --device {device} -m soak --soak {minutes:g}"
 
@@ -84,9 +83,6 @@ def _run_soak(run: Run, minutes: float, device: str, timeout: float) -> None:
 def _run_suites(run: Run, scopes: list[str], on_gpu: bool, selection: ChosenChecks, timeout: float) -> None:
     result, filters = run.result, selection.filters
     expressions = {"cpu": "cpu", "gpu": "gpu and not vllm", "vllm": "vllm" if on_gpu else "vllm and not gpu"}
-    cores = len(os.sched_getaffinity(0))
-    count = 1 if selection.only else min(max(2, cores // 3), _MOST_SESSIONS_A_SCOPE, cores)
-    threads = min(torch.get_num_threads(), max(1, cores // (len(scopes) * count)))
 
     def session_for(scope: str) -> PytestSession:
         variables = vllm_setup.environment_for("cuda" if on_gpu else "cpu") if scope == "vllm" else {}
@@ -96,19 +92,22 @@ def _run_suites(run: Run, scopes: list[str], on_gpu: bool, selection: ChosenChec
     def on_tick() -> None:
         run.tick(len(result.outcomes), len({node for session in suites.sessions for node in session.collected}))
 
+    pool = SessionPool(scopes, session_for, on_gpu, most=len(scopes) if selection.only else None)
+    threads = min(torch.get_num_threads(), max(1, usable_cores() // pool.size))
     with suite_run(result, timeout, on_tick) as suites:
-        sessions = {(scope, number): session_for(scope) for scope in scopes for number in range(count)}
-        result.facts["workers"] = {"processes": len(sessions), "threads_each": threads}
-        suites.run(*sessions.values())
+        result.facts["workers"] = {"processes": pool.size, "threads_each": threads}
+        suites.run(*pool.first_sessions(), successor=pool.successor)
+        if pool.size > 1:
+            suites.repeat_alone_what_ran_short()
         # The benchmarks come last and alone, so that nothing competes with them.
         timings = suites.scratch / "benchmark.json"
         # vLLM sets a process up for one device, so on the CPU it has no benchmark.
         chosen = " or ".join(f"({expressions[scope]})" for scope in scopes if on_gpu or scope != "vllm")
-        if chosen and not selection.shared:
+        if chosen and not selection.shared and (files := sorted(suites.files_with_benchmarks)):
             arguments = ["-m", f"({chosen}) and benchmark", f"--benchmark-json={timings}", *filters]
-            suites.run(PytestSession(arguments, on_gpu))
+            suites.run(PytestSession(arguments, on_gpu, files=files))
         run.writer.keep_benchmarks(timings)
-    found = {scope for (scope, _), session in sessions.items() if session.collected}
+    found = {scope for scope, sessions in pool.sessions.items() if any(one.collected for one in sessions)}
     empty = [scope for scope in scopes if scope not in found and not filters]
     result.gaps += [f"no check of scope {scope} was found (-m and --no-vllm narrow the scope)" for scope in empty]
     if selection.only is not None and not (result.outcomes or any(session.collected for session in suites.sessions)):

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import gc
+import hashlib
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path, PurePath
@@ -23,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("samebits", "set by samebits for the runs that it starts")
     group.addoption("--samebits-events", metavar="FILE", help="report each test to this file")
     group.addoption("--samebits-claims", metavar="DIR", help="share the tests with the other runs that claim them here")
-    group.addoption("--samebits-only", metavar="ID", help="run just the test with this id")
+    group.addoption("--samebits-only", metavar="ID", action="append", help="run just the tests with these ids")
     group.addoption("--samebits-benchmarks", nargs=2, metavar=("FILE", "DEVICE"), help="what the gate is to time")
     group.addoption("--samebits-soak", nargs=2, metavar=("MINUTES", "DEVICE"), help="how long to soak, and what")
 
@@ -51,7 +55,7 @@ class _Recorder:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         if (only := config.getoption("samebits_only")) is not None:
-            items[:] = [item for item in items if item.nodeid == only]
+            items[:] = [item for item in items if item.nodeid in only]
         for item in items:
             if not any(item.get_closest_marker(scope) for scope in SCOPES):
                 problem = f"it is in no scope: mark it {', '.join(SCOPES)}"
@@ -59,21 +63,23 @@ class _Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        """Runs the batches that no other session has claimed: whole files, then the tests of each `spread` key."""
+        """Runs the batches that no other session has claimed. A batch is a file, or the tests of a `spread` key."""
         if not (claims := session.config.getoption("samebits_claims")):
             return None
-        batches: dict[tuple[bool, str], list[pytest.Item]] = defaultdict(list)
+        batches: dict[object, list[pytest.Item]] = defaultdict(list)
         for item in session.items:
             mark = item.get_closest_marker("spread")
-            batches[bool(mark), "-".join(mark.args) if mark else item.path.stem].append(item)
-        for key in sorted(batches, key=lambda key: key[0]):
+            batches[mark.args if mark else item.path].append(item)
+        for number, batch in enumerate(sorted(batches.values(), key=_expected_seconds, reverse=True)):
             try:
-                Path(claims, f"{key[0]}-{key[1]}").mkdir(parents=True)
+                Path(claims, hashlib.sha256(batch[0].nodeid.encode()).hexdigest()).mkdir(parents=True)
             except FileExistsError:
                 continue
+            self._reporter.send("claimed", unclaimed=len(batches) - number - 1)
             # With the session as what follows, its fixtures stay for the next batch.
-            for item, following in zip_longest(batches[key], batches[key][1:], fillvalue=session):
+            for item, following in zip_longest(batch, batch[1:], fillvalue=session):
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            _release_gpu_memory()
         return True
 
     @pytest.hookimpl(wrapper=True)
@@ -95,8 +101,13 @@ class _Recorder:
             status = Status.FAIL if report.failed else Status.NOT_RUN
             self._send(report.nodeid, Outcome(*name_of(report.nodeid), status, report.longreprtext), report)
 
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        files = {item.nodeid.partition("::")[0] for item in items if item.get_closest_marker("benchmark")}
+        self._reporter.send("benchmarks", files=sorted(files))
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._reporter.send("collected", node_ids=[item.nodeid for item in session.items])
+        gc.freeze()  # what the imports made will stay, so later collections need not walk it
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._phases = []
@@ -122,6 +133,19 @@ class _Recorder:
         from samebits.core.machine.identity import describe_process
 
         self._reporter.send("finished", process=describe_process())
+
+
+def _expected_seconds(batch: list[pytest.Item]) -> float:
+    """The longest batches start first, so that the sessions end together."""
+    return max((mark.args[0] for item in batch for mark in item.iter_markers("slow")), default=0)
+
+
+def _release_gpu_memory() -> None:
+    """Gives the other sessions what torch's allocator holds ready for this one."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        with suppress(RuntimeError):  # a poisoned context shows in the next check
+            torch.cuda.empty_cache()
 
 
 def _status(phases: list[pytest.TestReport]) -> tuple[Status, str]:

@@ -17,7 +17,7 @@ from samebits.core.errors import InputError
 from samebits.core.scratch import scratch_folder
 from samebits.core.text import show_output
 from samebits.core.verdict import OUTSIDE_SCOPE, Outcome, Result, Status
-from samebits.core.workers import Event, Worker, follow
+from samebits.core.workers import Event, Worker, follow_all
 from samebits.jobs.suites.plugin import name_of
 
 _PYTEST_ENDED_NORMALLY = (0, 1, 5)  # all passed, some failed, none selected
@@ -33,10 +33,12 @@ class PytestSession:
     on_gpu: bool
     threads: int | None = None  # by default, torch chooses
     variables: Mapping[str, str] = field(default_factory=dict)
-    file: str = ""  # by default, all the suites
+    files: Sequence[str] = ("",)  # by default, all the suites
     collected: list[str] = field(default_factory=list)
     reported: set[str] = field(default_factory=set)
     running: str | None = None
+    unclaimed: int | None = None  # how many batches were left after the last one that it claimed
+    ended: bool = False
     process: dict[str, Any] | None = None  # its last report
 
 
@@ -51,18 +53,45 @@ class SuiteRun:
     suites: Path = paths.SUITES
     sessions: list[PytestSession] = field(default_factory=list)
     outside_scope: set[str] = field(default_factory=set)
+    files_with_benchmarks: set[str] = field(default_factory=set)  # which the sessions left out
+    short_of_memory: list[tuple[PytestSession, str, Outcome]] = field(default_factory=list)
 
-    def run(self, *sessions: PytestSession) -> None:
-        """Runs the sessions side by side, and adds their outcomes to the result as they come."""
-        self.sessions += sessions
+    def run(self, *sessions: PytestSession, successor: Callable[[], PytestSession | None] = lambda: None) -> None:
+        """Runs the sessions side by side, and adds their outcomes to the result as they come.
+
+        Whenever one ends, `successor` may give another to take its place.
+        """
+        first = len(self.sessions)
         with ExitStack() as stack:
-            session_of = {stack.enter_context(self._start(session)): session for session in sessions}
-            for worker, event in follow(*session_of, on_tick=self.on_tick):
+            session_of: dict[Worker, PytestSession] = {}
+
+            def start(session: PytestSession) -> None:
+                self.sessions.append(session)
+                session_of[stack.enter_context(self._start(session))] = session
+
+            for session in sessions:
+                start(session)
+            for worker, event in follow_all(session_of, on_tick=self.on_tick):
                 self._take(session_of[worker], worker, event)
-        if lost := {node for session in sessions for node in session.collected}.difference(
-            *(session.reported for session in sessions)
-        ):
+                if event["kind"] == "ended" and (another := successor()):
+                    start(another)
+        ran = self.sessions[first:]
+        if lost := {node for one in ran for node in one.collected}.difference(*(one.reported for one in ran)):
             self.result.gaps.append(f"{len(lost)} of the checks did not run, because their process had ended")
+
+    def repeat_alone_what_ran_short(self) -> None:
+        """Runs the checks that ran out of memory again, with no other session beside them."""
+        short, self.short_of_memory = self.short_of_memory, []
+        alike: dict[tuple[str, ...], list[str]] = {}
+        for session, node_id, outcome in short:
+            self.result.outcomes.remove(outcome)
+            session.reported.discard(node_id)
+            alike.setdefault(tuple(session.arguments), []).append(node_id)
+        for arguments, node_ids in alike.items():
+            earlier = next(session for session, node_id, _ in short if node_id in node_ids)
+            kept = [word for word in arguments if not word.startswith("--samebits-claims")]
+            only = [f"--samebits-only={node_id}" for node_id in node_ids]
+            self.run(PytestSession([*kept, *only], earlier.on_gpu, earlier.threads, earlier.variables))
 
     def _start(self, session: PytestSession) -> Worker:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
@@ -78,7 +107,7 @@ class SuiteRun:
             "-p", "samebits.jobs.suites.plugin", "-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider",
             "--import-mode=importlib", "--strict-markers", "--continue-on-collection-errors", "--tb=short", "-q",
             "-p", "no:faulthandler", f"--benchmark-storage={self.scratch}", *session.arguments,
-            str(self.suites / session.file),
+            *(str(self.suites / file) for file in session.files),
         ]  # fmt: skip
         return Worker(lambda events: [*arguments, f"--samebits-events={events}"], self.timeout, environment)
 
@@ -86,6 +115,10 @@ class SuiteRun:
         match event["kind"]:
             case "collected":
                 session.collected = event["node_ids"]
+            case "benchmarks":
+                self.files_with_benchmarks.update(event["files"])
+            case "claimed":
+                session.unclaimed = event["unclaimed"]
             case "started":
                 session.running = event["node_id"]
             case "outcome":
@@ -101,11 +134,14 @@ class SuiteRun:
             case "finished":
                 session.process = event["process"]
             case "ended":
+                session.ended = True
                 self._close(session, worker)
 
     def _add(self, session: PytestSession, node_id: str, outcome: Outcome) -> None:
         if outcome.status is Status.FAIL and "::" in node_id:
             outcome.rerun = rerun_command(node_id, session.on_gpu)
+        if outcome.status is Status.NOT_RUN and "out of memory" in outcome.message:
+            self.short_of_memory.append((session, node_id, outcome))
         self.result.outcomes.append(outcome)
 
     def _close(self, session: PytestSession, worker: Worker) -> None:
