@@ -1,12 +1,10 @@
-"""The measure of rounding error, with transformers on both sides, and what happens where there is no usable vLLM."""
+"""The measure of rounding error, with transformers on both sides."""
 
 import pytest
 import torch
 
-from commands import samebits
 from samebits import InputError, assert_same_bits
 from samebits.core.bits.seeded import Seeded
-from samebits.core.machine import vllm_setup
 from samebits.models.parity import reference as references
 from samebits.models.parity.judging import first_parting, judge_bytes, judge_rounding
 from samebits.models.parity.recorder import Recorder
@@ -98,17 +96,3 @@ def test_a_trace_keeps_its_bytes_and_its_order():
 def test_a_model_with_other_names_is_refused():
     with pytest.raises(InputError, match="Llama's names"):
         find_stack(torch.nn.TransformerEncoderLayer(8, 2))
-
-
-@pytest.mark.parametrize("command", [("card", "-m", "vllm"), ("parity", "model")])
-@pytest.mark.parametrize("version", [None, "0.29.1"])
-def test_a_missing_or_other_vllm_is_incomplete(tmp_path, command, version):
-    if version:
-        (tmp_path / f"vllm-{version}.dist-info").mkdir()
-        (tmp_path / f"vllm-{version}.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
-    elif vllm_setup.installed_version():
-        pytest.skip("vLLM is installed")
-    run = samebits(tmp_path, *command, "--device", "cpu", PYTHONPATH=str(tmp_path))
-    run.assert_verdict("incomplete")
-    assert f"vLLM {version or 'is not'}" in run.output
-    assert "works with vLLM 0.36.x" in run.output

@@ -29,8 +29,6 @@ def _rpc(call: Callable[..., Reply]) -> Callable[..., Reply]:
     @wraps(call)
     def answer(*arguments: Any, **options: Any) -> Reply:
         try:
-            if problem := vllm_setup.why_unusable():
-                raise InputError(problem)
             return call(*arguments, **options)
         except (InputError, DamagedData, OSError) as error:
             return {"refused": str(error), "damaged": isinstance(error, DamagedData)}

@@ -65,7 +65,10 @@ class Adapter:
         kind = device.partition(":")[0]
         if kind not in self.devices:
             return "it needs a GPU" if kind == "cpu" else "it runs only on the CPU"
-        return next(filter(None, map(_why_unmet, self.requires)), None) or self.obstacle(kind)
+        try:
+            return next(filter(None, map(_why_unmet, self.requires)), None) or self.obstacle(kind)
+        except (ImportError, AttributeError, TypeError):  # the library has changed, and the checks will say how
+            return None
 
     def subject_on(self, device: str) -> Subject:
         kind = device.partition(":")[0]

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from samebits.core.errors import shortage
+from samebits.core.machine import vllm_interface
 from samebits.core.verdict import Status
 from samebits.harness.findings import summary_of
 from samebits.harness.values import CannotTest, SubjectError
@@ -27,6 +28,8 @@ def meaning_of(error: BaseException) -> tuple[Status, str, str]:
     shown = "".join(traceback.format_list((theirs or frames)[-_FRAMES_SHOWN:]))
     if not is_the_subjects:
         return Status.NOT_RUN, f"samebits, or the code that makes the inputs, raised {summary}", shown.rstrip()
+    if vllm_interface.came_through_a_call_to_vllm(error) and (moved := vllm_interface.why_moved(error)):
+        return Status.NOT_RUN, moved, shown.rstrip()
     if isinstance(error, ImportError) or any(words in summary for words in _LACKS_A_TOOL):
         return Status.NOT_RUN, f"it needs something that this machine lacks: {summary}", shown.rstrip()
     return Status.FAIL, summary, shown

@@ -18,14 +18,12 @@ from samebits.adapters.vllm.cache import latent_fp8_cache_writer as latent_fp8_c
 from samebits.adapters.vllm.cache import triton_cache_writer as triton_cache_writer
 from samebits.adapters.vllm.cache import triton_fp8_cache_writer as triton_fp8_cache_writer
 from samebits.adapters.vllm.ngram import our_layer, vllms_layer, whole_layer
-from samebits.core.machine.vllm_setup import WORKING_RELEASE
 from samebits.engine import VllmCapture, ngram_layer
 from samebits.harness.adapter import Adapter, UpstreamFailure
 from samebits.harness.known_failures import KnownFailure
 
-_VLLM = f"vllm=={WORKING_RELEASE}.*"
 _GPU = ["cuda"]
-_adapter = partial(Adapter, requires=[_VLLM])
+_adapter = partial(Adapter, requires=["vllm"])
 
 _IGNORES_STRIDES = UpstreamFailure(
     "sliced-inputs",

@@ -8,7 +8,6 @@ import torch
 
 from samebits import contracts
 from samebits.contracts import AttentionBatch
-from samebits.core.machine.vllm_setup import WORKING_RELEASE
 from samebits.engine.launch import import_vllm
 from samebits.harness.adapter import Adapter, UpstreamFailure
 
@@ -74,9 +73,7 @@ def _why_no_fp8(device: str) -> str | None:
 
 
 _CLAIMS = {"batch-invariant", "chunk-invariant", "graph"}
-_adapter = partial(
-    Adapter, contracts.attention, requires=[f"vllm=={WORKING_RELEASE}.*"], devices=["cuda"], claims=_CLAIMS
-)
+_adapter = partial(Adapter, contracts.attention, requires=["vllm"], devices=["cuda"], claims=_CLAIMS)
 
 
 def _known(case: str, reason: str) -> UpstreamFailure:

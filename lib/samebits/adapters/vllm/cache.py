@@ -7,7 +7,6 @@ from functools import partial
 import torch
 
 from samebits import contracts
-from samebits.core.machine.vllm_setup import WORKING_RELEASE
 from samebits.engine.launch import import_vllm
 from samebits.harness.adapter import Adapter
 from samebits.harness.scenario import Function
@@ -60,7 +59,7 @@ def _writer(write: Function, **supports: object) -> Adapter:
     return Adapter(
         contracts.cache_write,
         write,
-        requires=[f"vllm=={WORKING_RELEASE}.*"],
+        requires=["vllm"],
         devices=["cuda"],
         supports={"dtypes": (torch.bfloat16, torch.float16), **supports},
         claims={"batch-invariant", "graph"},

@@ -1,10 +1,10 @@
-"""Which vLLM samebits works with, and the environment that it runs in. Nothing heavy is imported here."""
+"""Which vLLM is installed, and the environment that it runs in. Nothing heavy is imported here."""
 
 from __future__ import annotations
 
 from importlib import metadata
 
-WORKING_RELEASE = "0.36"
+WORKING_RELEASE = "0.36"  # the one whose interfaces samebits calls
 
 _PRIVATE = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -27,8 +27,5 @@ def installed_version() -> str | None:
 
 
 def why_unusable() -> str | None:
-    version = installed_version()
-    if version is not None and version.split(".")[:2] == WORKING_RELEASE.split("."):
-        return None
-    found = "vLLM is not installed" if version is None else f"vLLM {version} is installed"
-    return f"{found}, and samebits works with vLLM {WORKING_RELEASE}.x, which its `vllm` extra installs"
+    """Returns why nothing of vLLM can be tried. Any release is, and `vllm_interface` says what has moved in it."""
+    return None if installed_version() else "vLLM is not installed: samebits' `vllm` extra installs it"

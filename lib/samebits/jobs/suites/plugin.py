@@ -92,7 +92,7 @@ class _Recorder:
         if call.excinfo:
             errors = filter(None, [call.excinfo.value, call.excinfo.value.__context__])
             item.user_properties += picture_facts(*(line for error in errors for line in error.args)).items()
-        if call.excinfo and (reason := shortage(call.excinfo.value)):
+        if call.excinfo and (reason := shortage(call.excinfo.value) or _why_vllm_moved(item, call.excinfo.value)):
             report.outcome, report.longrepr = "skipped", ("", 0, reason)
         return report
 
@@ -146,6 +146,12 @@ def _release_gpu_memory() -> None:
         gc.collect()
         with suppress(RuntimeError):  # a poisoned context shows in the next check
             torch.cuda.empty_cache()
+
+
+def _why_vllm_moved(item: pytest.Item, error: BaseException) -> str | None:
+    from samebits.core.machine.vllm_interface import why_moved
+
+    return why_moved(error) if item.get_closest_marker("vllm") else None
 
 
 def _status(phases: list[pytest.TestReport]) -> tuple[Status, str]:
