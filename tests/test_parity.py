@@ -9,7 +9,7 @@ from samebits.models.parity import reference as references
 from samebits.models.parity.judging import first_parting, judge_bytes, judge_rounding
 from samebits.models.parity.recorder import Recorder
 from samebits.models.parity.reference import Reference, Script, run_reference
-from samebits.models.parity.taps import find_stack
+from samebits.models.parity.structure import find_stack
 from samebits.models.parity.trace import Rows, trace_from_bytes, trace_to_bytes
 from samebits.models.pretrained import load_causal_model
 from samebits.models.saving import save_seeded_decoder
@@ -93,6 +93,6 @@ def test_a_trace_keeps_its_bytes_and_its_order():
     assert_same_bits(again["layers.10.input"].values, trace["layers.10.input"].values)
 
 
-def test_a_model_with_other_names_is_refused():
-    with pytest.raises(InputError, match="Llama's names"):
+def test_a_model_without_a_stack_of_layers_is_refused():
+    with pytest.raises(InputError, match="no list of layers"):
         find_stack(torch.nn.TransformerEncoderLayer(8, 2))

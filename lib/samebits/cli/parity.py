@@ -78,5 +78,9 @@ def _show_tables(result: Result) -> None:
         for outcome in rows:
             site, figure = max(outcome.facts["sites"].items(), key=lambda item: item[1])
             say(f"{outcome.name:20} {outcome.status:8} {figure:>18,g}  {site if figure else ''}")
+        if unmatched := sorted({site for outcome in rows for site in outcome.facts.get("unmatched", ())}):
+            say(f"the engine has no {', '.join(unmatched)}, so the site after each answers for its work")
+        if near_ties := sum(outcome.facts.get("near_ties", 0) for outcome in rows if outcome.name != "logits"):
+            say(f"near-ties in the routers, which were followed: {near_ties:,}")
         parting = result.facts["first_parting"][group]
         say(f"the sides first part at {parting}" if parting else "the sides never part")

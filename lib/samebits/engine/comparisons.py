@@ -7,7 +7,8 @@ from typing import Any
 
 from samebits.core.verdict import Outcome, Status
 from samebits.engine.client import Folder, Probes, install_bundle, probes
-from samebits.models.parity.judging import judge_bytes, judge_rounding
+from samebits.models.parity.judging import judge_bytes
+from samebits.models.parity.matching import hold_against
 from samebits.models.parity.reference import Reference, Script
 from samebits.models.parity.trace import Trace
 
@@ -34,7 +35,8 @@ class Comparisons:
         return probed
 
     def with_reference(self, reference: Reference) -> list[Outcome]:
-        return judge_rounding("engine against transformers", self.run(feed=reference.rounded).trace, reference)
+        sample = Comparisons(self.llm, Script([self.script.requests[0][:2]], decoded=0)).run().trace
+        return hold_against("engine against transformers", reference, sample, lambda feed: self.run(feed=feed).trace)
 
     def with_trace(self, group: str, expected: Trace) -> list[Outcome]:
         """Demands the bytes of an earlier run of the script, by this engine or another."""

@@ -9,6 +9,8 @@ import torch
 from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from samebits.engine.cpu_ops import supply_ops
+
 
 def _write_cache(
     key: torch.Tensor,
@@ -56,6 +58,7 @@ if ATTENTION_IS_SUPPLIED:
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = _write_cache
     _cpu_ops.cpu_attention_with_kv_cache = _attend
+    supply_ops(_library)
 
 
 class TorchAttentionWorker(CPUWorker):

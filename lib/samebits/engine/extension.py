@@ -21,6 +21,7 @@ from samebits.models.parity.trace import trace_from_bytes, trace_to_bytes
 
 ouro.register()  # a worker in a process of its own imports this module before it loads the model
 Reply = dict[str, Any]
+_SUPPLIED = "plain torch from samebits, not vLLM's"
 
 
 def _rpc(call: Callable[..., Reply]) -> Callable[..., Reply]:
@@ -48,8 +49,8 @@ class WorkerExtension:
             "vllm": vllm_setup.installed_version(),
             "model": type(model).__name__,
             "dtype": str(config.model_config.dtype).removeprefix("torch."),
-            "attention": "plain torch from samebits, not vLLM's" if supplied else ", ".join(sorted(backends)),
-        }
+            "attention": _SUPPLIED if supplied else ", ".join(sorted(backends)),
+        } | _kernels(model, supplied)
 
     @_rpc
     def samebits_install_bundle(
@@ -103,6 +104,19 @@ class WorkerExtension:
             raise InputError("no probes are installed")
         trace = trace_to_bytes(session.collect())
         return {"trace": trace, "steps": session.steps, "replayed_steps": session.replayed_steps}
+
+
+def _kernels(model: torch.nn.Module, supplied: bool) -> dict[str, str]:
+    """Returns the kernels that vLLM chose for its quantized `projections` and for its `experts`, if it has any."""
+    chosen: dict[str, set[str]] = {"projections": set(), "experts": set()}
+    for layer in model.modules():
+        method = getattr(layer, "quant_method", None)
+        if experts := getattr(getattr(method, "moe_kernel", None), "fused_experts", None):
+            chosen["experts"].add(_SUPPLIED if supplied else type(experts).__name__)
+        for holder in (method, getattr(layer, "scheme", None)):
+            kinds = {type(member).__name__ for member in getattr(holder, "__dict__", {}).values()}
+            chosen["projections"] |= {kind for kind in kinds if kind.endswith("LinearKernel")}
+    return {part: ", ".join(sorted(names)) for part, names in chosen.items() if names}
 
 
 def _require_changeable(worker: Any, cache_will_be_reset: bool) -> None:

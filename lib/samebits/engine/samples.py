@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from samebits.core.bits.seeded import Seeded
@@ -17,6 +19,7 @@ from samebits.engine.launch import import_vllm, running_engine
 from samebits.models.looped import SMALL, seeded_model
 from samebits.models.parity.reference import Reference, Script, run_reference
 from samebits.models.saving import save_model, save_seeded_decoder
+from samebits.models.seeded_checkpoints import FAMILIES, KINDS, save_seeded_checkpoint
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,51 @@ class SeededEngine:
     compare: Comparisons
     reference: Reference
     facts: dict[str, Any]
+    save: Callable[[Path, int], Path] | None = None  # saves its model with another seed
+
+    def stored_tensors(self) -> dict[str, torch.Tensor]:
+        return safetensors.torch.load_file(self.folder / "model.safetensors")
+
+    def load(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Has the engine's own loader take these tensors in place of its checkpoint's."""
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(tensors.items())})
+
+    def reseeded(self, seed: int, folder: Path) -> SeededEngine:
+        """Returns the same engine with other weights and other tokens. This object is then out of date."""
+        assert self.save
+        script = _script(seed)
+        reference = run_reference(self.save(folder, seed), script, self.device, torch.bfloat16)
+        engine = replace(self, folder=folder, compare=Comparisons(self.llm, script), reference=reference)
+        engine.load(engine.stored_tensors())
+        return engine
 
 
 @contextmanager
 def seeded_engine(
-    model_type: str, folder: Path, device: str, graphs: bool = False, **settings: Any
+    model: str,
+    folder: Path,
+    device: str,
+    graphs: bool = False,
+    engine_arguments: Mapping[str, Any] | None = None,
+    **settings: Any,
 ) -> Iterator[SeededEngine]:
+    """`model` is a kind of seeded checkpoint, or a model type. `settings` go into its config."""
     import_vllm(device)  # before transformers brings Triton in
-    if model_type == "ouro":
-        save_model(seeded_model(SMALL, "cpu"), folder)
-    else:
-        save_seeded_decoder(model_type, folder, **settings)
-    script = Script([Seeded("script", length).integers(3, 511, (length,)).tolist() for length in (43, 11)], decoded=3)
-    reference = run_reference(folder, script, device, torch.bfloat16)
-    sizes = graph_sizes(script) if graphs else ()
-    with running_engine(folder, device, graph_sizes=sizes, skip_tokenizer_init=True) as llm:
-        yield SeededEngine(llm, folder, device, Comparisons(llm, script), reference, call(llm, "describe"))
+    save, script = partial(_save, model, settings), _script(0)
+    reference = run_reference(save(folder, 0), script, device, torch.bfloat16)
+    arguments = {"graph_sizes": graph_sizes(script) if graphs else (), **(engine_arguments or {})}
+    with running_engine(folder, device, skip_tokenizer_init=True, **arguments) as llm:
+        yield SeededEngine(llm, folder, device, Comparisons(llm, script), reference, call(llm, "describe"), save)
+
+
+def _save(model: str, settings: dict[str, Any], folder: Path, seed: int) -> Path:
+    if model == "ouro":
+        return save_model(seeded_model(SMALL, "cpu", seed=seed), folder)
+    if model in KINDS:
+        return save_seeded_checkpoint(model, folder, seed, **settings)
+    return save_seeded_decoder(model, folder, seed, **FAMILIES.get(model, {}) | settings)
+
+
+def _script(seed: int) -> Script:
+    streams = {length: Seeded("script", length, *[seed] * bool(seed)) for length in (43, 11)}
+    return Script([bits.integers(3, 511, (length,)).tolist() for length, bits in streams.items()], decoded=3)

@@ -25,6 +25,27 @@ _SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}  # every
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
 _LARGEST_ACTIVATION = 24.0
 
+_SHARING: dict[str, float] = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "n_shared_experts": 1,
+}
+_SHARING |= {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
+_LATENT = {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+# What `save_seeded_decoder` needs besides, to make a small model of these types.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "mixtral": {"num_local_experts": 8},
+    "olmoe": {"num_experts": 8, "num_experts_per_tok": 3},
+    "qwen2_moe": _EXPERTS | {"shared_expert_intermediate_size": 256},
+    "glm4_moe": _SHARING | {"num_nextn_predict_layers": 0},
+    "deepseek_v3": _SHARING | _LATENT | {"num_key_value_heads": 4, "head_dim": 64, "topk_method": "noaux_tc"},
+    "gpt_neox": {"num_key_value_heads": 4},
+    "gpt2": {"num_key_value_heads": 4},
+    "llama4_text": {"num_local_experts": 8, "intermediate_size_mlp": 256, "attention_chunk_size": 256},
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 128, "sliding_window": 8},
+}
+
 
 def _fp8(weight: torch.Tensor, block: tuple[int, int]) -> tuple[torch.Tensor, torch.Tensor]:
     blocks = weight.float().unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0]))
@@ -52,7 +73,7 @@ def _int4(weight: torch.Tensor) -> Parts:
     return {"weight_packed": codes.view(torch.int32), "weight_scale": scales, "weight_shape": shape}
 
 
-def _compressed_tensors(stored_as: str, dense: list[str], **group: dict[str, Any]) -> dict[str, Any]:
+def _compressed_tensors(stored_as: str, group: dict[str, Any], dense: list[str]) -> dict[str, Any]:
     return {
         "quant_method": "compressed-tensors", "format": stored_as, "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], **group}}, "ignore": dense,
@@ -76,12 +97,12 @@ _BY_ROW = {
 }
 _BY_GROUP = {"weights": _INT4 | {"strategy": "group", "group_size": _BLOCK}}
 _QUANTIZATIONS = {
-    "fp8-row": _Quantization(_fp8_by_row, partial(_compressed_tensors, "float-quantized", **_BY_ROW)),
+    "fp8-row": _Quantization(_fp8_by_row, partial(_compressed_tensors, "float-quantized", _BY_ROW)),
     "fp8-tensor": _Quantization(_fp8_by_tensor, partial(_plain_fp8, activation_scheme="static")),
     "fp8-block": _Quantization(
         _fp8_by_block, partial(_plain_fp8, activation_scheme="dynamic", weight_block_size=[_BLOCK, _BLOCK])
     ),
-    "w4a16": _Quantization(_int4, partial(_compressed_tensors, "pack-quantized", **_BY_GROUP)),
+    "w4a16": _Quantization(_int4, partial(_compressed_tensors, "pack-quantized", _BY_GROUP)),
 }
 KINDS = ("dense", *_QUANTIZATIONS, "moe", *(f"moe-{name}" for name in _QUANTIZATIONS))
 
@@ -101,7 +122,8 @@ def save_seeded_checkpoint(
 
 
 def _quantize(folder: Path, quantization: _Quantization, seed: int) -> None:
-    tensors, dense = {}, []
+    tensors: Parts = {}
+    dense: list[str] = []
     for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
         module = name.removesuffix(".weight")
         if PROJECTION.fullmatch(module):

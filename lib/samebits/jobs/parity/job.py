@@ -51,7 +51,8 @@ def _follow(run: Run, request: ParityRequest, timeout: float) -> None:
                     engine = result.facts["engine"] = event["facts"]
                     lengths = " and ".join(map(str, engine["requests"]))
                     result.scope += f", on {request.device} in {engine['dtype']}, with requests of {lengths} tokens"
-                    result.scope += f"; attention: {engine['attention']}"
+                    for part in filter(engine.get, ("attention", "projections", "experts")):
+                        result.scope += f"; {part}: {engine[part]}"
                 case "outcome":
                     result.outcomes.append(Outcome(**event["outcome"]))
                 case "finished":

@@ -20,9 +20,12 @@ from samebits.core.files.prompts import read_prompts
 from samebits.core.machine.identity import describe_process
 from samebits.core.verdict import Outcome, Status
 from samebits.core.workers import Reporter
+from samebits.engine import inability
 from samebits.engine.client import call
 from samebits.engine.comparisons import Comparisons, graph_sizes
 from samebits.engine.launch import running_engine
+from samebits.inference.checkpoints.configs import quantization_settings
+from samebits.models.parity.activations import NoReference
 from samebits.models.parity.reference import Script, run_reference
 from samebits.models.pretrained import DTYPES, load_tokenizer
 
@@ -66,27 +69,28 @@ def script_for(model: ModelFiles, tokens: int, prompts: str | None) -> Script:
         text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[: 16 * (tokens + short)]
         ids = load_tokenizer(str(model.folder))(text, verbose=False).input_ids
     else:
-        ids = Seeded("parity").integers(0, model.config.get("vocab_size", 256) - 1, (tokens + short,)).tolist()
+        ids = Seeded("parity").integers(0, _text_config(model).get("vocab_size", 256) - 1, (tokens + short,)).tolist()
     return Script([ids[:tokens], ids[-short:]], _DECODED)
 
 
 def run(request: ParityRequest, reporter: Reporter) -> Iterator[Outcome]:
     model, device = open_model(request.model), str(request.device)
-    if "quantization_config" in model.config:
-        raise InputError(
-            f"{model.name} is quantized, and parity takes a dense model: `samebits verify` checks this one"
-        )
     script = script_for(model, request.tokens, request.prompts)
-    longest, limit = max(map(len, script.requests)), model.config.get("max_position_embeddings")
+    longest, limit = max(map(len, script.requests)), _text_config(model).get("max_position_embeddings")
     if type(limit) is int and longest >= limit:
         raise InputError(f"{model.name} takes {limit} positions, so --tokens must be less than that")
-    stated = model.config.get("dtype") or model.config.get("torch_dtype")
-    dtype = request.dtype if request.dtype != "auto" else stated if stated in DTYPES[1:] else "float32"
+    dtype = request.dtype if request.dtype != "auto" else _stated_dtype(model)
 
     reference = None
     if "transformers" in request.against:
         reporter.send("stage", stage="running transformers")
-        reference = run_reference(model.folder, script, device, getattr(torch, dtype))
+        fp8_cache = str(request.engine_arguments.get("kv_cache_dtype")) in ("fp8", "fp8_e4m3")
+        try:
+            reference = run_reference(model.folder, script, device, getattr(torch, dtype), fp8_cache=fp8_cache)
+        except NoReference as lack:
+            yield Outcome("engine against transformers", "reference", Status.NOT_RUN, str(lack))
+            if request.against == ["transformers"]:
+                return
         torch.cuda.empty_cache()
     reporter.send("stage", stage="starting the engine")
     total = sum(map(len, script.requests))
@@ -96,21 +100,32 @@ def run(request: ParityRequest, reporter: Reporter) -> Iterator[Outcome]:
         "graph_sizes": graph_sizes(script) if "graphs" in request.against else (),
     }  # fmt: skip
     with ExitStack() as stack:
-        try:
+        with inability.starting(bool(request.engine_arguments)):
             llm = stack.enter_context(running_engine(model.folder, device, **arguments | request.engine_arguments))
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise InputError(f"vLLM does not take this model or these arguments: {error}") from error
+        stack.enter_context(inability.running())
         tokens = {"requests": list(map(len, script.requests)), "decoded": script.decoded}
         reporter.send("engine", facts=call(llm, "describe") | tokens)
         comparisons = Comparisons(llm, script)
         for against in request.against:
             reporter.send("stage", stage=f"comparing with {against}")
-            if against == "transformers" and reference is not None:
-                yield from comparisons.with_reference(reference)
+            if against == "transformers":
+                yield from comparisons.with_reference(reference) if reference else ()
             elif against == "twin":
                 yield from comparisons.with_twin(str(request.bundle), request.allow_diagnostic)
             else:
                 yield from getattr(comparisons, f"with_{against}")()
+
+
+def _stated_dtype(model: ModelFiles) -> str:
+    for config in (model.config, _text_config(model)):
+        if (stated := config.get("dtype") or config.get("torch_dtype")) in DTYPES[1:]:
+            return str(stated)
+    return "bfloat16" if quantization_settings(model.folder) else "float32"  # no quantized kernel takes float32
+
+
+def _text_config(model: ModelFiles) -> dict[str, Any]:
+    nested = model.config.get("text_config")
+    return nested if isinstance(nested, dict) else model.config
 
 
 def _cache_bytes(model: ModelFiles, tokens: int, dtype: str) -> int:
@@ -118,7 +133,7 @@ def _cache_bytes(model: ModelFiles, tokens: int, dtype: str) -> int:
 
     Keys and values are each at most twice as wide as the hidden size, and blocks and warm-ups need some room to spare.
     """
-    config = model.config
+    config = _text_config(model)
     layers = config.get("num_hidden_layers", 64) * config.get("total_ut_steps", 1)
     per_token = 4 * layers * config.get("hidden_size", 8192) * getattr(torch, dtype).itemsize
     return max(1 << 27, per_token * (tokens + 128 * _MOST_REQUESTS))
@@ -133,6 +148,8 @@ if __name__ == "__main__":
         events.send("refused", message=str(refusal))
     except DamagedData as damage:
         events.send("outcome", outcome=asdict(Outcome("bundle", "loads", Status.FAIL, str(damage))))
+    except inability.CannotRun as reason:
+        events.send("outcome", outcome=asdict(Outcome("engine", "runs the model", Status.NOT_RUN, str(reason))))
     except (torch.OutOfMemoryError, MemoryError) as shortage:
         events.send("outcome", outcome=asdict(Outcome("engine", "fits", Status.NOT_RUN, f"out of memory: {shortage}")))
     events.send("finished", process=describe_process())

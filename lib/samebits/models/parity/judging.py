@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from samebits.core.bits.compare import find_difference
 from samebits.core.bits.difference import Difference, picture_facts
-from samebits.core.bits.error_figures import NOT_FINITE, ErrorFigures, rms
+from samebits.core.bits.error_figures import NOT_FINITE
 from samebits.core.verdict import Outcome, Status
 from samebits.models.parity.reference import Reference
+from samebits.models.parity.rounding import SiteError
+from samebits.models.parity.routing import EXPERTS, OWN_ROUTING, ROUTER, ROUTING
 from samebits.models.parity.taps import LOGITS, layer_of
-from samebits.models.parity.trace import Trace
-
-# How many of the reference's rounding errors a whole site may be off; one token or channel, twice as many.
-# In 16 bits, a site is a few roundings of a wider sum. In float32, the order of summation itself shows.
-_LIMITS = {2: 3.0, 4: 16.0}
+from samebits.models.parity.trace import Rows, Trace
 
 
 @dataclass(frozen=True)
@@ -36,52 +33,116 @@ def judge_bytes(group: str, actual: Trace, expected: Trace) -> list[Outcome]:
             return _Finding(0, "" if values.isfinite().all() else "both sides agree, on values that are not finite")
         if not isinstance(difference, Difference):
             return _Finding(values.numel(), str(difference))
-        request, position = wanted.places[difference.samples[0].index[0]].tolist()
-        return _Finding(difference.count, f"first at request {request}, position {position}\n{difference}", difference)
+        first = _place(wanted, difference.samples[0].index[0])
+        return _Finding(difference.count, f"first at {first}\n{difference}", difference)
 
     return _by_layer(group, actual, expected, judge, "differing elements")
 
 
-def judge_rounding(group: str, actual: Trace, reference: Reference) -> list[Outcome]:
-    """Returns each layer's outcome. `actual` was fed the reference's values, so a site shows only its own error."""
+def judge_rounding(group: str, actual: Trace, reference: Reference, unmatched: Collection[str] = ()) -> list[Outcome]:
+    """Returns each layer's outcome. `actual` was fed the reference's values, so a site shows only its own error.
+
+    The `unmatched` sites are named, and not judged. They were not fed either, so the next site answers for their work.
+    """
 
     def judge(site: str, values: torch.Tensor) -> _Finding:
-        rounded, precise = reference.rounded[site], reference.precise[site].values
+        precise = reference.precise[site].values
         if values.shape != precise.shape:
             return _Finding(NOT_FINITE, f"it is {values.shape[1]} wide, and the reference's {precise.shape[1]}")
         if not values.isfinite().all():
             return _Finding(
                 NOT_FINITE, "it is not finite" + ", and neither is the reference" * (not precise.isfinite().all())
             )
-        figures, limit = _error_figures(values, rounded.values, precise), _LIMITS[rounded.values.itemsize]
-        if (figure := max(figures.whole, figures.row / 2, figures.column / 2)) <= limit:
-            return _Finding(figure)
-        request, position = rounded.places[figures.worst_row].tolist()
-        return _Finding(
-            figure,
-            f"its error is {figures.whole:.3g} times the reference's own rounding error, where {limit:g} is allowed\n"
-            f"at request {request}, position {position} it is {figures.row:.3g} times, and in channel "
-            f"{figures.worst_column} {figures.column:.3g} times, where {2 * limit:g} is allowed",
-        )
+        return (_judge_routing if site.endswith(ROUTING) else _judge_values)(site, values, reference)
 
-    outcomes = _by_layer(group, actual, reference.rounded, judge, "rounding errors")
-    if LOGITS in actual and outcomes[-1].status is Status.PASS:
+    expected = {site: rows for site, rows in reference.rounded.items() if site not in unmatched}
+    outcomes = {one.name: one for one in _by_layer(group, actual, expected, judge, "rounding errors")}
+    for site in unmatched:
+        layer = layer_of(site)
+        outcomes.setdefault(layer, Outcome(group, layer, Status.NOT_RUN, "the engine has none of this layer's sites"))
+        outcomes[layer].facts.setdefault("unmatched", []).append(_within_layer(site))
+    for site in [*expected, *unmatched]:
+        if site.endswith(EXPERTS):
+            _account_for_routing(outcomes[layer_of(site)], site.removesuffix(EXPERTS), actual, reference)
+    if LOGITS in actual and outcomes[LOGITS].status is Status.PASS:
         precise = reference.precise[LOGITS]
         chosen = actual[LOGITS].values[actual[LOGITS].find(precise.places)].argmax(dim=1)
         # The logits are within rounding, so another top token can only be a near-tie.
-        outcomes[-1].facts["near_ties"] = int((chosen != precise.values.argmax(dim=1)).sum())
-    return outcomes
+        outcomes[LOGITS].facts["near_ties"] = int((chosen != precise.values.argmax(dim=1)).sum())
+    return list(outcomes.values())
 
 
-def _error_figures(values: torch.Tensor, rounded: torch.Tensor, precise: torch.Tensor) -> ErrorFigures:
-    """Returns the error of `values` over that of `rounded`. A row is a token, and a column is a channel."""
-    limits = torch.finfo(rounded.dtype)
-    size = rms(precise, 1)[:, None].clamp(min=max(limits.tiny, 1e-18))
-    ours, theirs = ((side.to(precise.dtype) - precise) / size for side in (values, rounded))
-    # The reference may be lucky, so the unit is never less than what one rounding can do.
-    one_rounding = (limits.eps / 4 * rms(precise / size, 0)).clamp(min=limits.eps / 8)
-    least: dict[int | None, Any] = {None: limits.eps / 8, 1: limits.eps / 4, 0: one_rounding}
-    return ErrorFigures.of(ours, lambda dim: rms(theirs, dim).maximum(rms(theirs)).clamp(min=least[dim]))
+def _judge_values(site: str, values: torch.Tensor, reference: Reference) -> _Finding:
+    rounded = reference.rounded[site]
+    quantized = [trace[site].values for trace in reference.quantized if site in trace]
+    error = SiteError(values, rounded.values, reference.precise[site].values, quantized)
+    figures, limit, gain = error.figures, error.limit, error.worst_gain()
+    lines = []
+    if error.figure > limit:
+        lines += [
+            f"its error is {figures.whole:.3g} times the reference's own rounding error, where {limit:g} is allowed",
+            f"at {_place(rounded, figures.worst_row)} it is {figures.row:.3g} times, and in channel "
+            f"{figures.worst_column} {figures.column:.3g} times, where {2 * limit:g} is allowed",
+        ]
+    if gain.figure > limit:
+        where = f"in channel {gain.column} " if gain.column is not None else ""
+        where += f"at {_place(rounded, gain.row)} " if gain.row is not None else ""
+        lines.append(f"{where}it is {gain.factor:.3f} times the reference, which quantizing does not explain")
+    if lines and site.endswith(EXPERTS) and (routing := reference.rounded.get(site.removesuffix(EXPERTS) + ROUTING)):
+        lines += _suspected_experts(routing.values > 0, error.rows_beyond_the_limit())
+    return _Finding(max(error.figure, gain.figure), "\n".join(lines))
+
+
+def _suspected_experts(goes_to: torch.Tensor, is_wrong: torch.Tensor) -> list[str]:
+    """Returns a line that names the fewest experts that account for the wrong tokens, if some tokens are right."""
+    suspects, unexplained = [], is_wrong.clone()
+    never_right = ~goes_to[~is_wrong].any(dim=0)
+    while not is_wrong.all() and (counts := goes_to[unexplained].sum(dim=0) * never_right).any():
+        suspects.append(int(counts.argmax()))
+        unexplained &= ~goes_to[:, suspects[-1]]
+    if not suspects or unexplained.any():
+        return []
+    return [f"the wrong tokens are those that go to expert {' or '.join(map(str, sorted(suspects)))}"]
+
+
+def _judge_routing(site: str, values: torch.Tensor, reference: Reference) -> _Finding:
+    wanted = reference.rounded[site]
+    if not len(wrong := (values != wanted.values).any(dim=1).nonzero().flatten()):
+        return _Finding(0)
+    ours, theirs = (side[wrong[0]].nonzero().flatten().tolist() for side in (values, wanted.values))
+    return _Finding(
+        NOT_FINITE,
+        f"{len(wrong)} of {len(values)} tokens go to other experts, from the same logits and with no near-tie\n"
+        f"at {_place(wanted, int(wrong[0]))} they are {ours}, and the reference's {theirs}",
+    )
+
+
+def _account_for_routing(outcome: Outcome, prefix: str, actual: Trace, reference: Reference) -> None:
+    """Counts a layer's near-ties. Where they could not be followed, the experts have not been tested."""
+    rounded, precise = (trace.get(prefix + ROUTING) for trace in (reference.rounded, reference.precise))
+    if outcome.facts.get("parts_at") not in (None, prefix + ROUTING, prefix + EXPERTS):
+        return
+    if rounded is None or precise is None or prefix + ROUTER not in actual:
+        _leave_untested(outcome, "the router's logits cannot be reached, so a near-tie cannot be told from a fault")
+    elif (rounded.values != precise.values).any():
+        _leave_untested(outcome, "the reference's own choice of experts depends on its precision")
+    elif outcome.status is Status.PASS and (own := actual.get(prefix + OWN_ROUTING)):
+        # The logits are within rounding, and the reference's gave the reference's experts.
+        outcome.facts["near_ties"] = int((own.values[own.find(rounded.places)] != rounded.values).any(dim=1).sum())
+
+
+def _leave_untested(outcome: Outcome, reason: str) -> None:
+    outcome.status, outcome.message = Status.NOT_RUN, reason
+    outcome.facts.pop("parts_at", None)
+
+
+def _place(rows: Rows, row: int) -> str:
+    request, position = rows.places[row].tolist()
+    return f"request {request}, position {position}"
+
+
+def _within_layer(site: str) -> str:
+    return re.sub(r"^(loop_\d+\.)?(layers\.\d+\.)?", "", site)
 
 
 def _by_layer(
@@ -97,7 +158,7 @@ def _by_layer(
                 outcome.status, outcome.message = Status.NOT_RUN, f"one side never reached {site} for some token"
             continue
         finding = judge(site, actual[site].values[rows])
-        outcome.facts["sites"][re.sub(r"^(loop_\d+\.)?(layers\.\d+\.)?", "", site)] = round(finding.figure, 2)
+        outcome.facts["sites"][_within_layer(site)] = round(finding.figure, 2)
         if finding.problem and outcome.status is not Status.FAIL:
             outcome.status, outcome.message = Status.FAIL, f"the sides part at {site}: {finding.problem}"
             outcome.facts |= {"parts_at": site, **picture_facts(finding.difference)}

@@ -1,9 +1,9 @@
-"""Runs the reference twice: in the model's dtype, and in higher precision. They differ by its rounding error."""
+"""Runs the reference in the model's dtype, and in higher precision. The two differ by its rounding error."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,13 +14,17 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from samebits.core.bits.error_figures import rms
 from samebits.core.bits.trees import map_leaves
 from samebits.core.files.model_files import read_settings
-from samebits.inference.checkpoints.configs import quantization_settings
+from samebits.inference.checkpoints.configs import quantization_settings, read_format
 from samebits.models.looped import LoopedModel
+from samebits.models.parity.activations import NoReference
+from samebits.models.parity.quantizing import quantizers_of, quantizing
 from samebits.models.parity.recorder import Recorder
+from samebits.models.parity.routing import ROUTER, without_near_ties
 from samebits.models.parity.taps import LOGITS, tapped
-from samebits.models.parity.trace import Trace
+from samebits.models.parity.trace import Rows, Trace
 from samebits.models.pretrained import load_causal_model
 from samebits.models.saving import load_model
 
@@ -36,7 +40,16 @@ class Script:
 @dataclass(frozen=True)
 class Reference:
     rounded: Trace  # in the model's dtype
-    precise: Trace  # in higher precision, with each site computed from the rounded values before it
+    precise: Trace  # in higher precision, with each site computed from the fed values before it
+    # Like `precise`, with the quantizing that the checkpoint asks for. They hold only the sites that it changes.
+    quantized: Sequence[Trace] = ()
+    fed: Trace | None = None  # where that is not `rounded`
+    without: Callable[[Collection[str]], Reference] | None = None  # runs it again, and leaves these sites unfed
+
+    @property
+    def feed(self) -> Trace:
+        """The values that take the place of each site's own, on both sides."""
+        return self.fed or self.rounded
 
 
 def load_reference(folder: Path, device: str, dtype: torch.dtype) -> Any:
@@ -46,16 +59,60 @@ def load_reference(folder: Path, device: str, dtype: torch.dtype) -> Any:
     """
     if read_settings(folder / "config.json").get("model_type") == "ouro":
         return load_model(folder, dtype).to(device)
-    model = load_causal_model(str(folder), dtype, decode=bool(quantization_settings(folder)))
+    is_quantized = bool(quantization_settings(folder))
+    if is_quantized and _rotates_activations(folder):
+        raise NoReference("the checkpoint rotates its activations as it runs, which the reference cannot do")
+    model = load_causal_model(str(folder), dtype, decode=is_quantized)
     model.set_experts_implementation("eager")  # the grouped GEMM takes neither every dtype nor every size
     return model.to(device)
 
 
-def run_reference(folder: Path, script: Script, device: str, dtype: torch.dtype) -> Reference:
+def _rotates_activations(folder: Path) -> bool:
+    """Returns whether the checkpoint has a rotation that is not already folded into its weights."""
+    if not read_format(folder, folder.name).transformed:
+        return False
+    groups = (quantization_settings(folder)[0].get("transform_config") or {}).get("config_groups") or {}
+    locations = {use.get("location") for group in groups.values() for use in group.get("apply", ())}
+    return not locations or not locations <= {"weight_input", "weight_output"}
+
+
+def run_reference(
+    folder: Path,
+    script: Script,
+    device: str,
+    dtype: torch.dtype,
+    unfed: Collection[str] = (),
+    fp8_cache: bool = False,
+) -> Reference:
+    """Runs the script in the reference. `fp8_cache` says that the engine has one, whatever the checkpoint asks for."""
     model = load_reference(folder, device, dtype)
-    rounded = _run(model, script, device, Recorder())
+    quantizers = quantizers_of(model, folder, fp8_cache)
+
+    def run(feed: Trace | None = None) -> Trace:
+        return _run(model, script, device, Recorder(feed))
+
+    rounded = run()
+    feed = {site: rows for site, rows in without_near_ties(rounded, dtype).items() if site not in unfed}
+    if any(site.endswith(ROUTER) for site in rounded):
+        # Some routers of transformers work in float32, and an engine's need not.
+        rounded = {
+            site: Rows(rows.places, rows.values.to(dtype)) if site.endswith(ROUTER) else rows
+            for site, rows in run(feed).items()
+        }
+    quantized = []
     with _widened(model, torch.float64 if dtype is torch.float32 else torch.float32):
-        return Reference(rounded, _run(model, script, device, Recorder(feed=rounded)))
+        precise = run(feed)
+        for upward in quantizers.ways:
+            with quantizing(quantizers, upward):
+                trace = run(feed)
+            quantized.append({site: rows for site, rows in trace.items() if _differs(rows, precise[site])})
+    again = partial(run_reference, folder, script, device, dtype, fp8_cache=fp8_cache)
+    return Reference(rounded, precise, quantized, feed, again)
+
+
+def _differs(rows: Rows, precise: Rows) -> bool:
+    """Returns whether two runs differ by more than the order of a GPU's atomic additions explains."""
+    return bool(rms(rows.values - precise.values) > 64 * torch.finfo(precise.values.dtype).eps * rms(precise.values))
 
 
 @torch.no_grad()
@@ -101,6 +158,7 @@ class _Widening(TorchFunctionMode):
 
         if func is torch.Tensor.float:
             return args[0].to(self._dtype)
-        if getattr(func, "__name__", "") != "__get__":
+        # Indexing needs no cast, and one would copy all the experts for each of them.
+        if getattr(func, "__name__", "") not in ("__get__", "__getitem__", "data_ptr"):
             args, kwargs = map_leaves(widen, (args, kwargs))
         return func(*args, **(kwargs or {}))
