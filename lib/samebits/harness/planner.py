@@ -23,6 +23,7 @@ _LARGE = (1023, *(2**power + step for power in range(10, 21) for step in (0, 1))
 _NARROW = 24  # the size of the other axes while one is large
 _MOST_VARIANTS_IN_FULL = 4
 _MOST_SIZES_IN_FULL = 64  # of those that a user lists
+_MOST_GROWTH = 4  # of a point's work, when its sizes move to supported ones
 _ROWS_OF_A_POINT = (1, 2, 8, 16, 17, 32, 33, 64, 65, 128, 129, 257, 513, 2049)
 
 
@@ -148,6 +149,8 @@ class Planner:
             name: self.supported.nearest(name, max(given[name], _smallest(axis, settings)))
             for name, axis in axes.items()
         }
+        if not isinstance(settings.get("rows", 0), int) and self.work(supported) > _MOST_GROWTH * self.work(given):
+            del settings["rows"]  # a point's rows were chosen for far smaller sizes, so they are cut like any others
         return self.contract.fitted(settings | supported, self.supported.nearest)
 
     def _rows(self, fields: Fields, rows: Sequence[int]) -> set[int]:
