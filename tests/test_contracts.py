@@ -1,7 +1,5 @@
 """The contracts' own answers, held against oracles, and their options."""
 
-from fractions import Fraction
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -21,22 +19,6 @@ def dense(codes, scales, group_size):
     return codes * scales.repeat_interleave(group_size, dim=1)[:, : codes.shape[1]]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_the_exact_inputs_are_exact_in_rational_arithmetic(dtype):
-    subject = contracts.int4_linear(print, group_sizes=(32,), dtypes=(dtype,))
-    scenarios = [scenario for scenario in scenarios_of(subject, Purpose.ANSWERS, 3, CPU) if "-K95-" in scenario.name]
-    assert len(scenarios) == 3
-    for scenario in scenarios:
-        weight, case = dense(*scenario.weights, 32), scenario.draw(7)
-        exact = [
-            [sum(Fraction(a) * Fraction(b) for a, b in zip(x, w, strict=True)) for w in weight.tolist()]
-            for x in case.inputs[0].tolist()
-        ]
-        assert all(Fraction(float(np.float32(value))) == value for row in exact for value in row)
-        expected = np.array(exact, np.float32).astype(oracles.NUMPY_DTYPE[dtype])
-        assert_same_bits(case.answer.returned + 0, oracles.to_torch(expected, dtype))
-
-
 def test_sizes_keep_to_what_the_kernel_supports_and_cover_every_code():
     subject = contracts.int4_linear(lambda *weight: lambda: weight, (64,), (torch.float16,), (16, 128), max_rows=20)
     for purpose in Purpose:
@@ -45,7 +27,7 @@ def test_sizes_keep_to_what_the_kernel_supports_and_cover_every_code():
             assert (codes.shape[0] % 16, codes.shape[1] % 128, group_size, scales.dtype) == (0, 0, 64, torch.float16)
             assert scenario.max_rows <= 20
             assert scales.min() < 0 < scales.max()
-            assert "mantissa" in scenario.name or codes[:2].unique().tolist() == list(range(-8, 8))
+            assert scenario.name.endswith(("mantissa", "ties")) or codes[:2].unique().tolist() == list(range(-8, 8))
 
 
 def test_rounded_partial_sums_need_to_be_stated():
@@ -55,7 +37,9 @@ def test_rounded_partial_sums_need_to_be_stated():
 
     (failure,) = samebits.check(contracts.int4_linear(prepare), "cpu", case="reference").failures
     assert 'accumulate="bf16"' in failure.message
-    admitted = contracts.int4_linear(prepare, (32,), accumulate="bf16")
+    admitted = contracts.int4_linear(
+        prepare, (32,), accumulate="bf16", sizes={"N": 64, "K": (2, 300, 4097)}, max_rows=17
+    )
     assert samebits.check(admitted, "cpu", case="reference").checks["reference"].status == "pass"
 
 

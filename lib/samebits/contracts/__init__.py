@@ -17,6 +17,7 @@ from samebits.contracts._rejection_sampler import rejection_sampler
 from samebits.contracts._rms_norm import rms_norm
 from samebits.contracts._rotary import rotary
 from samebits.contracts._router import router
+from samebits.contracts._scaled_linear import scaled_linear
 from samebits.contracts._shards import fused_shards
 
 __all__ = [
@@ -38,4 +39,5 @@ __all__ = [
     "rms_norm",
     "rotary",
     "router",
+    "scaled_linear",
 ]

@@ -70,7 +70,8 @@ class Format:
         """Returns stored values as float64."""
         if self.dtype is torch.int8:
             return values.double()
-        return (_E4M3 if self.dtype is _FP8 else _E2M1)[values.view(torch.uint8).int()]
+        by_code = _E4M3 if self.dtype is _FP8 else _E2M1
+        return by_code.index_select(0, values.view(torch.uint8).flatten().int()).view(values.shape)
 
     def stored(self, numbers: Tensor) -> Tensor:
         """Returns the stored form of numbers that the format has."""
@@ -90,8 +91,12 @@ class Format:
 
         Every format has the integers from -4 to 4, and as scales the powers of two from 2^-6 to 2^8.
         """
-        block = (self.block[0] or numbers.shape[-2], self.block[1] or numbers.shape[-1])
-        return Scaled(self.stored(numbers), scales.float(), block, torch.as_tensor(global_scale))
+        return self.with_scales(self.stored(numbers), scales, global_scale)
+
+    def with_scales(self, values: Tensor, scales: Tensor, global_scale: Tensor | float = 1.0) -> Scaled:
+        """Like `scaled`, for values in their stored form."""
+        block = (self.block[0] or values.shape[-2], self.block[1] or values.shape[-1])
+        return Scaled(values, scales.float(), block, torch.as_tensor(global_scale))
 
     def nearest(self, quotients: Tensor, ties: str) -> Tensor:
         """Returns the nearest numbers of the format. Those beyond its range saturate."""
