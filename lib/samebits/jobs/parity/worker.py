@@ -18,6 +18,7 @@ from samebits.core.errors import DamagedData, InputError
 from samebits.core.files.model_files import ModelFiles, open_model
 from samebits.core.files.prompts import read_prompts
 from samebits.core.machine.identity import describe_process
+from samebits.core.machine.vllm_interface import why_moved
 from samebits.core.verdict import Outcome, Status
 from samebits.core.workers import Reporter
 from samebits.engine import inability
@@ -50,12 +51,10 @@ class ParityRequest:
 def script_for(model: ModelFiles, tokens: int, prompts: str | None) -> Script:
     """Returns the requests to run.
 
-    Without `prompts` there are two of unequal length: prose from Python's manual, or seeded ids if there is no
-    tokenizer.
+    Without `prompts` there are two of unequal length.
     """
-    has_tokenizer = any(model.folder.glob("tokenizer*"))
     if prompts is not None:
-        if not has_tokenizer:
+        if not _has_tokenizer(model):
             raise InputError(f"{model.name} has no tokenizer, so it cannot take --prompts")
         listed, tokenizer = read_prompts(Path(prompts)), load_tokenizer(str(model.folder))
         if len(listed) > _MOST_REQUESTS:
@@ -65,21 +64,29 @@ def script_for(model: ModelFiles, tokens: int, prompts: str | None) -> Script:
             raise InputError(f"a prompt of {prompts} has no tokens")
         return Script(requests, min(_DECODED, min(map(len, requests)) - 1))
     short = max(_DECODED + 1, min(tokens // 3, 21))
-    if has_tokenizer:
-        text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[: 16 * (tokens + short)]
-        ids = load_tokenizer(str(model.folder))(text, verbose=False).input_ids
-    else:
-        ids = Seeded("parity").integers(0, _text_config(model).get("vocab_size", 256) - 1, (tokens + short,)).tolist()
+    ids = sample_tokens(model, tokens + short)
     return Script([ids[:tokens], ids[-short:]], _DECODED)
+
+
+def sample_tokens(model: ModelFiles, count: int) -> list[int]:
+    """Returns about `count` tokens or more: prose from Python's manual, or seeded ids if there is no tokenizer."""
+    if not _has_tokenizer(model):
+        return Seeded("parity").integers(0, text_config(model).get("vocab_size", 256) - 1, (count,)).tolist()
+    text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[: 16 * count]
+    return load_tokenizer(str(model.folder))(text, verbose=False).input_ids
+
+
+def _has_tokenizer(model: ModelFiles) -> bool:
+    return any(model.folder.glob("tokenizer*"))
 
 
 def run(request: ParityRequest, reporter: Reporter) -> Iterator[Outcome]:
     model, device = open_model(request.model), str(request.device)
     script = script_for(model, request.tokens, request.prompts)
-    longest, limit = max(map(len, script.requests)), _text_config(model).get("max_position_embeddings")
+    longest, limit = max(map(len, script.requests)), text_config(model).get("max_position_embeddings")
     if type(limit) is int and longest >= limit:
         raise InputError(f"{model.name} takes {limit} positions, so --tokens must be less than that")
-    dtype = request.dtype if request.dtype != "auto" else _stated_dtype(model)
+    dtype = request.dtype if request.dtype != "auto" else stated_dtype(model)
 
     reference = None
     if "transformers" in request.against:
@@ -96,7 +103,7 @@ def run(request: ParityRequest, reporter: Reporter) -> Iterator[Outcome]:
     total = sum(map(len, script.requests))
     arguments: dict[str, Any] = {
         "dtype": dtype, "skip_tokenizer_init": True, "max_model_len": longest + 1,
-        "max_num_batched_tokens": max(total, 64), "kv_cache_memory_bytes": _cache_bytes(model, total, dtype),
+        "max_num_batched_tokens": max(total, 64), "kv_cache_memory_bytes": cache_bytes(model, total, dtype),
         "graph_sizes": graph_sizes(script) if "graphs" in request.against else (),
     }  # fmt: skip
     with ExitStack() as stack:
@@ -116,33 +123,33 @@ def run(request: ParityRequest, reporter: Reporter) -> Iterator[Outcome]:
                 yield from getattr(comparisons, f"with_{against}")()
 
 
-def _stated_dtype(model: ModelFiles) -> str:
-    for config in (model.config, _text_config(model)):
+def stated_dtype(model: ModelFiles) -> str:
+    for config in (model.config, text_config(model)):
         if (stated := config.get("dtype") or config.get("torch_dtype")) in DTYPES[1:]:
             return str(stated)
     return "bfloat16" if quantization_settings(model.folder) else "float32"  # no quantized kernel takes float32
 
 
-def _text_config(model: ModelFiles) -> dict[str, Any]:
+def text_config(model: ModelFiles) -> dict[str, Any]:
     nested = model.config.get("text_config")
     return nested if isinstance(nested, dict) else model.config
 
 
-def _cache_bytes(model: ModelFiles, tokens: int, dtype: str) -> int:
+def cache_bytes(model: ModelFiles, tokens: int, dtype: str) -> int:
     """Returns a size for the key-value cache.
 
     Keys and values are each at most twice as wide as the hidden size, and blocks and warm-ups need some room to spare.
     """
-    config = _text_config(model)
+    config = text_config(model)
     layers = config.get("num_hidden_layers", 64) * config.get("total_ut_steps", 1)
     per_token = 4 * layers * config.get("hidden_size", 8192) * getattr(torch, dtype).itemsize
     return max(1 << 27, per_token * (tokens + 128 * _MOST_REQUESTS))
 
 
-if __name__ == "__main__":
-    events = Reporter(sys.argv[2])
+def report(outcomes: Iterator[Outcome], events: Reporter) -> None:
+    """Sends the outcomes as they come. An error that is not reported here ends the process, and that is a `fail`."""
     try:
-        for outcome in run(ParityRequest(**json.loads(sys.argv[1])), events):
+        for outcome in outcomes:
             events.send("outcome", outcome=asdict(outcome))
     except (InputError, OSError) as refusal:
         events.send("refused", message=str(refusal))
@@ -152,4 +159,13 @@ if __name__ == "__main__":
         events.send("outcome", outcome=asdict(Outcome("engine", "runs the model", Status.NOT_RUN, str(reason))))
     except (torch.OutOfMemoryError, MemoryError) as shortage:
         events.send("outcome", outcome=asdict(Outcome("engine", "fits", Status.NOT_RUN, f"out of memory: {shortage}")))
+    except Exception as error:
+        if not (moved := why_moved(error)):
+            raise
+        events.send("outcome", outcome=asdict(Outcome("engine", "has the known interface", Status.NOT_RUN, moved)))
     events.send("finished", process=describe_process())
+
+
+if __name__ == "__main__":
+    reporter = Reporter(sys.argv[2])
+    report(run(ParityRequest(**json.loads(sys.argv[1])), reporter), reporter)

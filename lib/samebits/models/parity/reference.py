@@ -100,7 +100,7 @@ def run_reference(
             for site, rows in run(feed).items()
         }
     quantized = []
-    with _widened(model, torch.float64 if dtype is torch.float32 else torch.float32):
+    with widened(model, torch.float64 if dtype is torch.float32 else torch.float32):
         precise = run(feed)
         for upward in quantizers.ways:
             with quantizing(quantizers, upward):
@@ -129,7 +129,7 @@ def _run(model: Any, script: Script, device: str, recorder: Recorder) -> Trace:
 
 
 @contextmanager
-def _widened(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def widened(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Makes the model compute in `dtype`. Each operation widens its own weights, so the model is never held twice."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
