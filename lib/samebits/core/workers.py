@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import faulthandler
 import gc
 import json
@@ -35,11 +36,19 @@ _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _OUTPUT_LINES, _STACK_LINES = 30, 7
 _FREQUENT_KINDS = ("beat", "case")
 _LEAST_ROOM = 1 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def collect_garbage_rarely() -> None:
     """Speeds up samebits' own processes. torch makes a million objects as it loads, and Python keeps walking them."""
     gc.set_threshold(50_000, 20, 20)
+
+
+def keep_freed_memory() -> None:
+    """Speeds up checks by up to a third. Otherwise malloc maps each large tensor anew, a page fault at a time."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def _exit_quickly() -> None:

@@ -25,10 +25,21 @@ class Seeded:
 
     def integers(self, low: int, high: int, shape: Sequence[int]) -> torch.Tensor:
         """Returns int64 values from `low` to `high`, both included."""
-        return self.words(shape, torch.int64).remainder(high - low + 1).add_(low)
+        return torch.from_numpy(self._integers(low, high, math.prod(shape))).view(tuple(shape))
+
+    def _integers(self, low: int, high: int, count: int) -> np.ndarray:
+        values, choices = self._stream.random_raw(max(1, count)).view(np.int64)[:count], int(high - low + 1)
+        if count and not choices:
+            raise ValueError(f"there is no integer from {low} to {high}")
+        if choices & (choices - 1):
+            values -= values // choices * choices  # numpy divides by a constant four times as fast as `%` does
+        else:
+            values &= choices - 1
+        values += int(low)
+        return values
 
     def signs(self, shape: Sequence[int]) -> torch.Tensor:
-        return self.integers(0, 1, shape) * 2 - 1
+        return self.integers(0, 1, shape).mul_(2).sub_(1)
 
     def permutation(self, count: int) -> torch.Tensor:
         return self.words((count,), torch.int64).argsort(stable=True)
@@ -43,9 +54,12 @@ class Seeded:
         self, shape: Sequence[int], dtype: torch.dtype, exponents: tuple[int, int], *, bits: int | None = None
     ) -> torch.Tensor:
         """Returns floats of either sign, with exponents from the range and `bits` significant bits (default: all)."""
-        fraction_bits = (bits or significant_bits(dtype)) - 1
-        significand = self.integers(1 << fraction_bits, (2 << fraction_bits) - 1, shape) * self.signs(shape)
-        return (significand * powers_of_two(self.integers(*exponents, shape) - fraction_bits)).to(dtype)
+        fraction_bits, count = (bits or significant_bits(dtype)) - 1, math.prod(shape)
+        words = self._integers(0, (1 << fraction_bits) - 1, count)  # these become the bits of float64 values
+        words <<= 52 - fraction_bits
+        words |= self._integers(1, 2, count) << 63
+        words |= self._integers(exponents[0] + 1023, exponents[1] + 1023, count) << 52
+        return torch.from_numpy(words.view(np.float64)).to(dtype).view(tuple(shape))
 
 
 def significant_bits(dtype: torch.dtype) -> int:

@@ -21,7 +21,7 @@ from samebits.core.errors import InputError
 from samebits.core.files.python_files import user_source_digest
 from samebits.core.forks import serve_forks, take_requests, unshareable_state
 from samebits.core.machine.identity import describe_process
-from samebits.core.workers import Reporter
+from samebits.core.workers import Reporter, keep_freed_memory
 from samebits.harness.adapter import Adapter
 from samebits.harness.judge import Assignment, Judge
 from samebits.jobs.check.targets import chosen_subjects, is_a_library
@@ -29,6 +29,7 @@ from samebits.jobs.check.targets import chosen_subjects, is_a_library
 
 def judge_all(reporter: Reporter, assignments: list[Assignment]) -> None:
     """Judges the subjects in turn, until one of them poisons the CUDA context."""
+    keep_freed_memory()
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, other programs are spared
     for assignment in assignments:

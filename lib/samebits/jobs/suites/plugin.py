@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import hashlib
 import re
@@ -66,6 +67,9 @@ class _Recorder:
         """Runs the batches that no other session has claimed. A batch is a file, or the tests of a `spread` key."""
         if not (claims := session.config.getoption("samebits_claims")):
             return None
+        from samebits.core.workers import keep_freed_memory
+
+        keep_freed_memory()
         batches: dict[object, list[pytest.Item]] = defaultdict(list)
         for item in session.items:
             mark = item.get_closest_marker("spread")
@@ -79,7 +83,7 @@ class _Recorder:
             # With the session as what follows, its fixtures stay for the next batch.
             for item, following in zip_longest(batch, batch[1:], fillvalue=session):
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-            _release_gpu_memory()
+            _release_memory()
         return True
 
     @pytest.hookimpl(wrapper=True)
@@ -140,12 +144,13 @@ def _expected_seconds(batch: list[pytest.Item]) -> float:
     return max((mark.args[0] for item in batch for mark in item.iter_markers("slow")), default=0)
 
 
-def _release_gpu_memory() -> None:
-    """Gives the other sessions what torch's allocator holds ready for this one."""
+def _release_memory() -> None:
+    """Gives the other sessions what the allocators hold ready for this one."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         gc.collect()
         with suppress(RuntimeError):  # a poisoned context shows in the next check
             torch.cuda.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _why_vllm_moved(item: pytest.Item, error: BaseException) -> str | None:
