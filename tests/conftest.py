@@ -2,7 +2,11 @@
 
 import pytest
 
+from samebits.core.workers import collect_garbage_rarely, keep_freed_memory
 from samebits.jobs.suites.hooks import pytest_runtest_setup  # noqa: F401
+
+collect_garbage_rarely()
+keep_freed_memory()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -31,8 +31,9 @@ _WRITTEN = {
 
 def extent(tensor: torch.Tensor) -> int:
     """Returns how many elements lie from the tensor's first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def span(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,7 +43,9 @@ def span(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class _Fenced:
-    description: str
+    role: str
+    dtype: torch.dtype
+    shape: torch.Size
     backing: torch.Tensor
     nbytes: int
     tensor: torch.Tensor | None  # until memory runs short
@@ -58,7 +61,8 @@ class _Fenced:
         sides["past the end"] = self.backing[_FENCE_BYTES + self.nbytes :]
         for side, fence in sides.items():
             if len(changed := (fence != fill).nonzero()):
-                return f"it changed {len(changed):,} bytes, up to {int(changed[-1]) + 1:,} {side} of {self.description}"
+                what = f"{self.role}, {dtype_name(self.dtype)} {list(self.shape)}"
+                return f"it changed {len(changed):,} bytes, up to {int(changed[-1]) + 1:,} {side} of {what}"
         return None
 
 
@@ -72,24 +76,31 @@ class Fences:
         self._damage: str | None = None  # around a buffer that has been let go
 
     def like(self, model: torch.Tensor, device: torch.device, role: str) -> torch.Tensor:
-        nbytes = extent(model) * model.element_size()
-        row_bytes = model.element_size() * (model.shape[-1] if model.dim() > 1 else 1)
-        after = min(max(_FENCE_BYTES, _ROWS_OF_A_TILE * row_bytes), _LONGEST_FENCE_BYTES)
+        shape, dtype = model.shape, model.dtype
+        nbytes, row_bytes = extent(model) * dtype.itemsize, dtype.itemsize * (shape[-1] if len(shape) > 1 else 1)
+        size = _FENCE_BYTES + nbytes + min(max(_FENCE_BYTES, _ROWS_OF_A_TILE * row_bytes), _LONGEST_FENCE_BYTES)
         if self._new_bytes > _BYTES_BETWEEN_RELEASES:
             self._release_unused()
-        backing = torch.full((_FENCE_BYTES + nbytes + after,), self.fill, dtype=torch.uint8, device=device)
+        backing = torch.empty(size, dtype=torch.uint8, device=device)
+        if backing.is_cpu:
+            ctypes.memset(backing.data_ptr(), self.fill, size)
+        else:
+            backing.fill_(self.fill)
         # A slice of the storage, not of the tensor: the storage offset stays 0, as correct code may assume.
         storage = backing.untyped_storage()[_FENCE_BYTES:]
-        tensor = torch.empty(0, dtype=model.dtype, device=device).set_(storage, 0, model.shape, model.stride())
-        description = f"{role}, {dtype_name(tensor.dtype)} {list(tensor.shape)}"
-        self._fenced.append(_Fenced(description, backing, nbytes, tensor, weakref.ref(storage)))
-        self._new_bytes += len(backing)
+        tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, model.stride())
+        self._fenced.append(_Fenced(role, dtype, shape, backing, nbytes, tensor, weakref.ref(storage)))
+        self._new_bytes += size
         return tensor
 
     def copy(self, source: torch.Tensor, device: torch.device, role: str = "an input") -> torch.Tensor:
-        source = source.resolve_conj().resolve_neg()
+        if source.is_conj() or source.is_neg():
+            source = source.resolve_conj().resolve_neg()
         tensor = self.like(source, device, role)
-        span(tensor).copy_(span(source))
+        if tensor.is_cpu and source.is_cpu and type(source) is torch.Tensor and (address := source.data_ptr()):
+            ctypes.memmove(tensor.data_ptr(), address, extent(source) * source.itemsize)  # views would take longer
+        else:
+            span(tensor).copy_(span(source))
         return tensor
 
     def require_intact(self) -> None:

@@ -34,10 +34,14 @@ def always_recompiling() -> Iterator[None]:
     if (before := _hits()) != _hits_at_last_reset:
         torch.compiler.reset()  # a function that has once reached the limit is never compiled again
         _hits_at_last_reset = before
+    # Not `config.patch`, which at every call takes longer than a small kernel, and leaves a context variable behind.
+    config = torch._dynamo.config
+    limits = config.recompile_limit, config.accumulated_recompile_limit
+    config.recompile_limit = config.accumulated_recompile_limit = sys.maxsize
     try:
-        with torch.compiler.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
-            yield
+        yield
     finally:
+        config.recompile_limit, config.accumulated_recompile_limit = limits
         if _hits() > before:
             raise OwnLimitReached(
                 "it reached a recompile limit that it sets itself, past which its compiled code does not run: "

@@ -9,8 +9,10 @@ import torch
 from samebits.core.bits.difference import DifferentBits, Incomparable, Mismatch
 from samebits.core.bits.elements import dtype_name
 from samebits.core.bits.pieces import flat_words, is_stored_flat, row_major_pieces
-from samebits.core.bits.scan import differing_spans
+from samebits.core.bits.scan import differing_spans, same_host_bytes
 from samebits.core.bits.tally import Tally
+
+_SMALL_BYTES = 1 << 20
 
 
 def assert_same_bits(actual: torch.Tensor, expected: torch.Tensor, *, what: str = "") -> None:
@@ -27,7 +29,7 @@ def find_difference(actual: torch.Tensor, expected: torch.Tensor) -> Mismatch | 
         return mismatch
     if actual.is_quantized:
         return _quantizer_difference(actual, expected) or find_difference(actual.int_repr(), expected.int_repr())
-    if not actual.numel():
+    if not actual.numel() or _small_and_equal_on_the_host(actual, expected):
         return None
 
     tally = Tally(actual.dtype, tuple(actual.shape))
@@ -70,6 +72,12 @@ def _readable(role: str, tensor: torch.Tensor) -> torch.Tensor:
     if not (tensor.is_cuda or tensor.is_cpu):
         tensor = tensor.cpu()
     return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _small_and_equal_on_the_host(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """The checks compare thousands of small tensors, and making views of them would take longer than the scan."""
+    both_flat = actual.is_cpu and expected.is_cpu and is_stored_flat(actual) and is_stored_flat(expected)
+    return both_flat and actual.nbytes <= _SMALL_BYTES and same_host_bytes(actual, expected)
 
 
 def _equal_in_storage_order(actual: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -34,6 +34,11 @@ def differing_spans(left: torch.Tensor, right: torch.Tensor) -> list[tuple[int, 
     return [(int(blocks[i]) * block_bytes, min((int(blocks[j]) + 1) * block_bytes, left.nbytes)) for i, j in runs]
 
 
+def same_host_bytes(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Returns whether two contiguous tensors of one size, both on the CPU, are equal."""
+    return not _memcmp(left.data_ptr(), right.data_ptr(), left.nbytes)
+
+
 def _differing_host_blocks(left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
     size, left_address, right_address = left.nbytes, left.data_ptr(), right.data_ptr()
 

@@ -12,11 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
+_PLAIN_LEAVES = frozenset({torch.Tensor, type(None), bool, int, float, str, torch.dtype})
+
 
 def named_tensors(result: Any, root: str = "output") -> dict[str, torch.Tensor]:
     """Returns all that a result holds, by path. Numbers, arrays and text become tensors; other objects are refused."""
     found: dict[str, torch.Tensor] = {}
     for path, leaf in leaves(result, root):
+        if type(leaf) is torch.Tensor:
+            found[path] = leaf
+            continue
         if isinstance(leaf, str | bytes):
             leaf = np.array(bytearray(leaf.encode() if isinstance(leaf, str) else leaf), np.uint8)
         if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
@@ -27,7 +32,7 @@ def named_tensors(result: Any, root: str = "output") -> dict[str, torch.Tensor]:
             found |= named_tensors({name: getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]}, path)
         elif isinstance(leaf, torch.Tensor):
             is_a_wrapper = type(leaf).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-            found[path] = leaf if type(leaf) is torch.Tensor or is_a_wrapper else leaf.as_subclass(torch.Tensor)
+            found[path] = leaf if is_a_wrapper else leaf.as_subclass(torch.Tensor)
         elif leaf is not None:
             raise TypeError(f"{path} is a {type(leaf).__name__}, which cannot be compared: return tensors")
     if not found:
@@ -48,8 +53,10 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yields each leaf with its path, such as `output.cache[0]`."""
     if (children := _children(tree)) is None:
         yield path, tree
-    for key, child in (children or {}).items():
-        yield from leaves(child, f"{path}[{key}]" if isinstance(tree, list | tuple) else f"{path}.{key}")
+        return
+    is_indexed = isinstance(tree, list | tuple)
+    for key, child in children.items():
+        yield from leaves(child, f"{path}[{key}]" if is_indexed else f"{path}.{key}")
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -78,6 +85,8 @@ def with_tensors(tree: Any, tensors: Iterable[torch.Tensor]) -> Any:
 
 
 def _children(tree: Any) -> Mapping[Any, Any] | None:
+    if type(tree) in _PLAIN_LEAVES:
+        return None
     if isinstance(tree, list | tuple):
         return dict(enumerate(tree))
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Mapping):
