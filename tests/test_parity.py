@@ -3,18 +3,15 @@
 import pytest
 import torch
 
+from other_side import SCRIPT, held_against
 from samebits import InputError, assert_same_bits
-from samebits.core.bits.seeded import Seeded
-from samebits.models.parity import reference as references
 from samebits.models.parity.judging import first_parting, judge_bytes, judge_rounding
 from samebits.models.parity.recorder import Recorder
-from samebits.models.parity.reference import Reference, Script, run_reference
+from samebits.models.parity.reference import Reference, run_reference
 from samebits.models.parity.structure import find_stack
 from samebits.models.parity.trace import Rows, trace_from_bytes, trace_to_bytes
 from samebits.models.pretrained import load_causal_model
 from samebits.models.saving import save_seeded_decoder
-
-SCRIPT = Script([Seeded(length).integers(3, 511, (length,)).tolist() for length in (30, 9)], decoded=2)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +22,7 @@ def folder(tmp_path_factory):
 def judged(folder, dtype, change):
     reference, model = run_reference(folder, SCRIPT, "cpu", dtype), load_causal_model(str(folder), dtype)
     change(model)
-    return judge_rounding("", references._run(model, SCRIPT, "cpu", Recorder(feed=reference.rounded)), reference)
+    return held_against(reference, model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

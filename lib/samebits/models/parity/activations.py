@@ -17,6 +17,7 @@ from samebits.inference.checkpoints.names import aliases, targeted_by
 
 _GRIDS = {("float", 8): FP8, ("float", 4): FP4, ("int", 8): INT8, ("int", 4): INT4}
 _MX_GROUP, _NVFP4_GROUP = 32, 16
+_HALF_A_STEP = 2 ** (1 / 16)  # of FP8, so that a value that one scale rounds well, the other does not
 
 
 class NoReference(InputError):
@@ -41,13 +42,17 @@ class Activations:
     static_range: tuple[float, float] | None = None  # the least and the greatest value that the stored scale allows
 
     @property
-    def has_exponents_as_scales(self) -> bool:
+    def leaves_a_choice(self) -> bool:
+        return self._has_exponents_as_scales or self.block[0] == WHOLE
+
+    @property
+    def _has_exponents_as_scales(self) -> bool:
         return self.grid.is_float and self.block[1] == _MX_GROUP
 
-    def round(self, values: torch.Tensor, upward: bool = True) -> torch.Tensor:
+    def round(self, values: torch.Tensor, other_way: bool = False) -> torch.Tensor:
         """Returns the values as they are after quantizing and dequantizing them.
 
-        A scale that is a power of two is rounded `upward`, so that nothing is clipped, or as the MX standard has it.
+        Where sound engines differ in their scales, `other_way` takes a second choice.
         """
         width = values.shape[-1]
         group = width if self.block[1] == WHOLE else self.block[1]
@@ -59,14 +64,16 @@ class Activations:
             low, high = groups.amin(dim=1, keepdim=True).clamp(max=0), groups.amax(dim=1, keepdim=True).clamp(min=0)
         bottom, top = self.grid.ends
         scales = torch.maximum(-low, high) / top if self.symmetric else (high - low) / (top - bottom)
-        scales = self._as_stored(scales, upward).clamp(min=torch.finfo(torch.float32).tiny)
+        scales = self._chosen(scales, other_way).clamp(min=torch.finfo(torch.float32).tiny)
         zeros = 0 if self.symmetric else (bottom - low / scales).round()
         return ((rounded_to(self.grid, groups / scales + zeros) - zeros) * scales).view(padded.shape)[..., :width]
 
-    def _as_stored(self, scales: torch.Tensor, upward: bool) -> torch.Tensor:
-        if self.has_exponents_as_scales:
+    def _chosen(self, scales: torch.Tensor, other_way: bool) -> torch.Tensor:
+        if self.block[0] == WHOLE and other_way:  # the scale depends on the batch, or on what is fused
+            return scales * _HALF_A_STEP
+        if self._has_exponents_as_scales:  # rounded up so that nothing is clipped, or down as the MX standard says
             by_the_standard = (scales * self.grid.largest).log2().floor() - math.floor(math.log2(self.grid.largest))
-            return (scales.log2().ceil() if upward else by_the_standard).exp2()
+            return (by_the_standard if other_way else scales.log2().ceil()).exp2()
         if self.grid is FP4 and self.static_range:
             global_scale = self.static_range[1] / FP4.largest / FP8.largest
             return rounded_to(FP8, scales / global_scale) * global_scale

@@ -45,13 +45,13 @@ class _Quantizer:
 
     @property
     def leaves_a_choice(self) -> bool:
-        return self.requantizes or (self.activations is not None and self.activations.has_exponents_as_scales)
+        return self.requantizes or (self.activations is not None and self.activations.leaves_a_choice)
 
-    def requantized(self, weight: torch.Tensor, upward: bool) -> torch.Tensor:
+    def requantized(self, weight: torch.Tensor, other_way: bool) -> torch.Tensor:
         if weight.ndim != 2 or not self.requantizes:
             return weight
         # vLLM goes by way of float16, which can tip all the weights that have one mantissa up or down.
-        slack = 2**-10 if upward else -(2**-10)
+        slack = 2**-10 if other_way else -(2**-10)
         parts = [
             rounded_to(FP8, rounded_to(FP8, part / scale) * (scale / self.shared_scale * (1 + slack)))
             for part, scale in zip(weight.float().chunk(len(self.own_scales)), self.own_scales, strict=True)
@@ -71,10 +71,10 @@ class Quantizers:
 
     @property
     def ways(self) -> tuple[bool, ...]:
-        """The values of `upward` that give different results."""
+        """The values of `other_way` that give different results."""
         if any(one.leaves_a_choice for one in self.by_weight.values()):
-            return (True, False)
-        return (True,) if self else ()
+            return (False, True)
+        return (False,) if self else ()
 
 
 def quantizers_of(model: nn.Module, folder: Path, fp8_cache: bool = False) -> Quantizers:
@@ -135,8 +135,8 @@ def _weights(model: nn.Module, modules: list[str]) -> Iterator[tuple[str, torch.
 
 
 @contextmanager
-def quantizing(quantizers: Quantizers, upward: bool = True) -> Iterator[None]:
-    """Makes the reference quantize inside the block. `upward` settles what the format leaves to the engine."""
+def quantizing(quantizers: Quantizers, other_way: bool = False) -> Iterator[None]:
+    """Makes the reference quantize inside the block. `other_way` changes what is left to the engine."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as attentions
 
     with ExitStack() as changes:
@@ -145,7 +145,7 @@ def quantizing(quantizers: Quantizers, upward: bool = True) -> Iterator[None]:
             changes.enter_context(
                 patch.object(attentions, "get_interface", lambda *given: partial(_attend_in_fp8, find(*given), scales))
             )
-        changes.enter_context(_Quantizing(quantizers.by_weight, upward))
+        changes.enter_context(_Quantizing(quantizers.by_weight, other_way))
         yield
 
 
@@ -164,9 +164,9 @@ def _attend_in_fp8(
 class _Quantizing(TorchFunctionMode):
     """Finds the products by their weights, since stacked experts have no module to hook."""
 
-    def __init__(self, by_weight: dict[int, _Quantizer], upward: bool) -> None:
+    def __init__(self, by_weight: dict[int, _Quantizer], other_way: bool) -> None:
         super().__init__()
-        self._by_weight, self._upward = by_weight, upward
+        self._by_weight, self._other_way = by_weight, other_way
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first = int(func is torch.addmm)
@@ -174,7 +174,7 @@ class _Quantizing(TorchFunctionMode):
             values, weight = args[first : first + 2]
             if quantizer := self._by_weight.get(weight.data_ptr()):
                 if quantizer.activations and values.numel():
-                    values = quantizer.activations.round(values.float(), self._upward).to(values.dtype)
-                weight = quantizer.requantized(weight, self._upward).to(values.dtype)
+                    values = quantizer.activations.round(values.float(), self._other_way).to(values.dtype)
+                weight = quantizer.requantized(weight, self._other_way).to(values.dtype)
                 args = (*args[:first], values, weight, *args[first + 2 :])
         return func(*args, **(kwargs or {}))

@@ -102,8 +102,8 @@ def run_reference(
     quantized = []
     with widened(model, torch.float64 if dtype is torch.float32 else torch.float32):
         precise = run(feed)
-        for upward in quantizers.ways:
-            with quantizing(quantizers, upward):
+        for other_way in quantizers.ways:
+            with quantizing(quantizers, other_way):
                 trace = run(feed)
             quantized.append({site: rows for site, rows in trace.items() if _differs(rows, precise[site])})
     again = partial(run_reference, folder, script, device, dtype, fp8_cache=fp8_cache)

@@ -37,11 +37,10 @@ class SiteError:
         self.limit, self._eps = _LIMITS[rounded.itemsize], torch.finfo(rounded.dtype).eps
         size = rms(precise, 1)[:, None].clamp(min=max(torch.finfo(rounded.dtype).tiny, 1e-18))
         self._precise = precise / size
-        self._ours, self._theirs, *self._quantizing = (
+        self._ours, rounding, *self._quantizing = (
             (side.to(precise.dtype) - precise) / size for side in (values, rounded, *quantized)
         )
-        if self._quantizing:
-            self._theirs += _QUANTIZING_LIMIT / self.limit * max(self._quantizing, key=lambda error: float(rms(error)))
+        self._theirs = [rounding + _QUANTIZING_LIMIT / self.limit * error for error in self._quantizing] or [rounding]
         self.figures = ErrorFigures.of(self._ours, self._unit)
 
     @property
@@ -55,7 +54,8 @@ class SiteError:
         # The reference may be lucky, so the unit is never less than what one rounding can do.
         one_rounding = (self._eps / 4 * rms(self._precise, 0)).clamp(min=self._eps / 8)
         least: dict[int | None, Any] = {None: self._eps / 8, 1: self._eps / 4, 0: one_rounding}
-        return rms(self._theirs, dim).maximum(rms(self._theirs)).clamp(min=least[dim])
+        units = torch.stack([rms(error, dim).maximum(rms(error)) for error in self._theirs])
+        return units.amax(dim=0).clamp(min=least[dim])
 
     def worst_gain(self) -> Gain:
         """Returns the least plausible gain of the whole site, of a token or of a channel.
