@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -31,10 +31,26 @@ _CACHE_SCALE = re.compile(r".*?\.(\d+)\..*\.([qkv])_scale")
 
 
 @dataclass
+class _Input:
+    """The input of one kernel."""
+
+    asked: Activations
+    peak: float = 0  # of all that it has rounded
+
+    def round(self, values: torch.Tensor, other_way: bool) -> torch.Tensor:
+        asked = self.asked
+        if asked.block[0] == WHOLE and not asked.static_range:
+            self.peak = max(self.peak, float(values.abs().max()))
+            if other_way:  # an engine has one scale for all the requests of a batch, and for all experts
+                asked = replace(asked, static_range=(-self.peak, self.peak))
+        return asked.round(values.float(), other_way).to(values.dtype)
+
+
+@dataclass
 class _Quantizer:
     """What happens to the operands of one matrix product."""
 
-    activations: Activations | None
+    input: _Input | None
     # Where a kernel has one scale for matrices that were stored with several: theirs, from the top, and the kernel's.
     own_scales: list[float] = field(default_factory=list)
     shared_scale: float = 0
@@ -45,7 +61,7 @@ class _Quantizer:
 
     @property
     def leaves_a_choice(self) -> bool:
-        return self.requantizes or (self.activations is not None and self.activations.leaves_a_choice)
+        return self.requantizes or (self.input is not None and self.input.asked.leaves_a_choice)
 
     def requantized(self, weight: torch.Tensor, other_way: bool) -> torch.Tensor:
         if weight.ndim != 2 or not self.requantizes:
@@ -99,7 +115,7 @@ def _by_weight(model: nn.Module, checkpoint: Checkpoint) -> dict[int, _Quantizer
             activations[_input_of(module)].append(rounding)
         if scheme.grid is FP8 and scheme.block == (WHOLE, WHOLE):
             scales[_fused(module)][module] = float(checkpoint[module].scales)
-    joined = {name: reduce(Activations.joined, several) for name, several in activations.items()}
+    joined = {name: _Input(reduce(Activations.joined, several)) for name, several in activations.items()}
     modules = [module for module in checkpoint if _input_of(module) in joined or _fused(module) in scales]
     quantizers: dict[int, _Quantizer] = {}
     for module, weight in _weights(model, modules):
@@ -173,8 +189,8 @@ class _Quantizing(TorchFunctionMode):
         if func in _PRODUCTS and len(args) > first + 1:
             values, weight = args[first : first + 2]
             if quantizer := self._by_weight.get(weight.data_ptr()):
-                if quantizer.activations and values.numel():
-                    values = quantizer.activations.round(values.float(), self._other_way).to(values.dtype)
+                if quantizer.input and values.numel():
+                    values = quantizer.input.round(values, self._other_way)
                 weight = quantizer.requantized(weight, self._other_way).to(values.dtype)
                 args = (*args[:first], values, weight, *args[first + 2 :])
         return func(*args, **(kwargs or {}))
