@@ -64,7 +64,7 @@ def nightly(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The harness's own tests and the examples."""
     install(session, "test")
-    in_parallel = ["--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile"]
+    in_parallel = ["--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile", "--no-loadscope-reorder"]
     session.run(
         "python", "-m", "pytest", "-m", "cpu", *(session.posargs or [*in_parallel, "tests", "examples"]), env=ONE_THREAD
     )

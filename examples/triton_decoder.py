@@ -17,8 +17,9 @@ BLOCK = 1 << 13
 def decode_kernel(codes, scales, dense, count, columns, group_size, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row, column, live = at // columns, at % columns, at < count
-    byte = tl.load(codes + row * tl.cdiv(columns, 2) + column // 2, live).to(tl.int32)
-    scale = tl.load(scales + row * tl.cdiv(columns, group_size) + column // group_size, live)
+    # Not tl.cdiv: calls to other jitted functions double the interpreter's time.
+    byte = tl.load(codes + row * ((columns + 1) // 2) + column // 2, live).to(tl.int32)
+    scale = tl.load(scales + row * ((columns + group_size - 1) // group_size) + column // group_size, live)
     tl.store(dense + at, ((byte >> column % 2 * 4 & 15) - 8) * scale.to(tl.float32), live)
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import chdir
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -52,19 +53,23 @@ def assert_files_say(folder, verdict):
 
 
 def samebits(cwd, *arguments, **variables):
-    """Runs the command in a process of its own, which is a fork that has torch and transformers imported already.
+    return Run(*run_command(cwd, *arguments, "--out", cwd / "out", **variables), cwd / "out")
+
+
+def run_command(cwd, *arguments, **variables):
+    """Returns the command's exit code and output. Its process is a fork that has torch and transformers already.
 
     Libraries read their variables as they are imported, so with other variables it is a new interpreter.
     """
-    out = cwd / "out"
-    words = [*map(str, arguments), "--out", str(out)]
+    words = list(map(str, arguments))
     if variables or _variables() != _USUAL_VARIABLES:
         done = subprocess.run(
             [*COMMAND, *words], cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=600
         )
-        return Run(done.returncode, done.stdout + done.stderr, out)
-    with Worker(lambda _: [str(_FORKED), str(cwd), *words], 600, {}, server=_server()) as fork:
-        return Run(fork.wait(), fork.output(), out)
+        return done.returncode, done.stdout + done.stderr
+    server = fork_server()
+    with chdir(cwd), Worker(lambda _: [str(_FORKED), *words], 600, {}, server=server) as fork:
+        return fork.wait(), fork.output()
 
 
 def _variables():
@@ -76,7 +81,8 @@ _USUAL_VARIABLES = _variables()
 
 
 @cache
-def _server():
-    server = Worker(lambda _: [str(_FORKED)], 600, environment(), serves_forks=True)
+def fork_server():
+    variables = {name: value for name, value in environment().items() if not name.startswith("PYTEST_")}
+    server = Worker(lambda _: [str(_FORKED)], 600, variables, server=None, serves_forks=True)
     atexit.register(server.close)
     return server

@@ -1,4 +1,4 @@
-"""Imports the slow libraries once, and then runs each command in a fork of itself. See `commands.samebits`."""
+"""Imports the slow libraries once, and then runs commands and workers in forks of itself. See `commands.py`."""
 
 import os
 import sys
@@ -17,6 +17,5 @@ if len(sys.argv) == 1:
 
     serve_forks(take_requests())
 
-os.chdir(folder := sys.argv.pop(1))
-sys.path.insert(0, folder)  # as `python -m samebits` does
+sys.path.insert(0, os.getcwd())  # as `python -m samebits` does
 cli.main()

@@ -1,11 +1,10 @@
 import json
-import subprocess
 from dataclasses import replace
 
 import pytest
 import torch
 
-from commands import COMMAND, Run, environment, samebits
+from commands import Run, run_command, samebits
 from samebits import InputError
 from samebits.core.files.prompts import read_prompts
 from samebits.jobs.capture.sampling import Sampler
@@ -62,26 +61,8 @@ def test_bad_prompts_are_refused_with_the_cause(tmp_path, content, cause):
 
 
 def capture(folder, name, *arguments, model=MODEL):
-    options = [
-        "--prompts",
-        "prompts.txt",
-        "--out",
-        name,
-        "--max-new-tokens",
-        "16",
-        "--dtype",
-        "float32",
-        "--device",
-        "cpu",
-    ]
-    done = subprocess.run(
-        [*COMMAND, "capture", model, *options, *arguments],
-        cwd=folder,
-        env=environment(),
-        capture_output=True,
-        text=True,
-    )
-    return Run(done.returncode, done.stdout + done.stderr, folder / name)
+    options = ["--prompts", "prompts.txt", "--max-new-tokens", "16", "--dtype", "float32", "--device", "cpu"]
+    return Run(*run_command(folder, "capture", model, *options, "--out", name, *arguments), folder / name)
 
 
 @pytest.fixture(scope="module")

@@ -218,6 +218,7 @@ steady = Benchmark(subject, [4], sleeper(0.002))
 """
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_the_command_fails_what_is_slower_wrong_or_impossible(tmp_path):
     (tmp_path / "mine.py").write_text(SUBJECTS + MORE)
     model, generous = (
@@ -247,6 +248,7 @@ def test_the_command_fails_what_is_slower_wrong_or_impossible(tmp_path):
     assert path.read_bytes() == stored
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_baseline_is_stored_by_accepting_and_serves_its_own_kernel_alone(tmp_path, monkeypatch):
     monkeypatch.setitem(job._RUNS_OF_A_BASELINE, "cpu", 2)
 
@@ -273,6 +275,7 @@ def test_a_baseline_is_stored_by_accepting_and_serves_its_own_kernel_alone(tmp_p
     assert "it computes other values" in replaced.output
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_file_with_nothing_to_time_is_refused(tmp_path):
     (tmp_path / "empty.py").write_text("")
     samebits(tmp_path, "bench", "empty.py", "--device", "cpu").assert_refused("no Subject or Benchmark")

@@ -1,13 +1,12 @@
 """The small bundle that the tests of bundles share."""
 
 import shutil
-import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from commands import COMMAND, Run, environment
+from commands import Run, run_command
 from samebits import DamagedData, InputError, Result, assert_same_bits, load_bundle, write_bundle
 from samebits.inference.bundles import packing
 from samebits.jobs.verify.verification import verify
@@ -38,8 +37,7 @@ def copy(tiny, tmp_path):
 
 
 def command(cwd, *arguments):
-    done = subprocess.run([*COMMAND, *map(str, arguments)], cwd=cwd, env=environment(), capture_output=True, text=True)
-    return Run(done.returncode, done.stdout + done.stderr, cwd)
+    return Run(*run_command(cwd, *arguments), cwd)
 
 
 def verified(bundle, against=None, **options):

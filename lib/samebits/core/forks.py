@@ -44,7 +44,7 @@ class ForkedProcess:
         self.returncode: int | None = None
         self._supervisor: int | None = None
         request = folder / "request.json"
-        request.write_text(json.dumps({"arguments": arguments, "variables": variables}))
+        request.write_text(json.dumps({"arguments": arguments, "variables": variables, "cwd": os.getcwd()}))
         self._answers, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, suppress(ConnectionError):  # if the server was killed, the worker counts as killed too
             socket.send_fds(requests, [bytes(request)], [theirs.fileno(), *descriptors])
@@ -150,6 +150,7 @@ def _run(request: dict, descriptors: list[int]) -> NoReturn:
         os.dup2(source, target)
     for descriptor in descriptors:
         os.close(descriptor)
+    os.chdir(request["cwd"])
     os.environ.update(request["variables"])
     tempfile.tempdir = None  # so that the new TMPDIR is read
     is_a_module = request["arguments"][0] == "-m"
