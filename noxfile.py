@@ -21,9 +21,15 @@ FOR_CUDA_ONLY = (
 )  # fmt: skip
 
 
+def pip_install(session: nox.Session, *arguments: str, log: bool = True) -> None:
+    """Leaves the bytecode to be written on import. Compiling every module would be most of the install's time."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.install("--no-compile", *arguments, log=log)
+
+
 def install(session: nox.Session, extra: str = "") -> None:
     if session.venv_backend != "none":
-        session.install(TORCH, "--editable", f".[{extra}]" if extra else ".")
+        pip_install(session, TORCH, "--editable", f".[{extra}]" if extra else ".")
 
 
 def run_samebits(session: nox.Session, *arguments: str) -> None:
@@ -47,7 +53,7 @@ def card(session: nox.Session) -> None:
 def gpu(session: nox.Session) -> None:
     """The main job with vLLM, and with the GPU to itself. Without a GPU it is incomplete."""
     if session.venv_backend != "none" and "--no-vllm" not in session.posargs and shutil.which("nvidia-smi"):
-        session.install(VLLM, "--editable", ".")  # with the torch that vLLM was built for
+        pip_install(session, VLLM, "--editable", ".")  # with the torch that vLLM was built for
     else:
         install(session)
     run_samebits(session, "card", "--device", "cuda", "--out", "reports/gpu")
@@ -65,9 +71,8 @@ def tests(session: nox.Session) -> None:
     """The harness's own tests and the examples."""
     install(session, "test")
     in_parallel = ["--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile", "--no-loadscope-reorder"]
-    session.run(
-        "python", "-m", "pytest", "-m", "cpu", *(session.posargs or [*in_parallel, "tests", "examples"]), env=ONE_THREAD
-    )
+    chosen = session.posargs or [*in_parallel, "tests", "examples"]
+    session.run("python", "-m", "pytest", "-m", "cpu", *chosen, env=ONE_THREAD)
 
 
 @nox.session
@@ -77,7 +82,7 @@ def wheel(session: nox.Session) -> None:
         session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
         (built,) = Path(folder).glob("*.whl")
         session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "samebits", silent=True)
-        session.install(TORCH, str(built))
+        pip_install(session, TORCH, str(built))
         with session.chdir(folder):
             out = Path(__file__).parent / "reports/wheel"
             session.run("samebits", "card", "--device", "cpu", "--out", str(out), env={"PYTHONPATH": None})
@@ -87,11 +92,11 @@ def wheel(session: nox.Session) -> None:
 def vllm(session: nox.Session) -> None:
     """Real vLLM on the CPU, from its official wheel: the shipped suites, then the harness's tests."""
     if session.venv_backend != "none":
-        session.install("--no-deps", VLLM)
+        pip_install(session, "--no-deps", VLLM)
         listing = "from importlib.metadata import requires; print(*requires('vllm'), sep='\\n')"
         wanted = str(session.run("python", "-c", listing, silent=True, log=False)).splitlines()
         needed = [line for line in wanted if "extra ==" not in line and not line.startswith(FOR_CUDA_ONLY)]
-        session.install(TORCH, "triton==3.6.0", "numpy<2.4", "ml_dtypes", *needed, "--editable", ".", log=False)
+        pip_install(session, TORCH, "triton==3.6.0", "numpy<2.4", "ml_dtypes", *needed, "--editable", ".", log=False)
     on_the_cpu = runpy.run_path("lib/samebits/core/machine/vllm_setup.py")["environment_for"]("cpu") | ONE_THREAD
     session.env.update(on_the_cpu)
     run_samebits(session, "card", "--device", "cpu", "-m", "vllm", "--out", "reports/vllm")

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from samebits import contracts
 
-BLOCK = 1 << 13
+BLOCK = 1 << 14
 
 
 @triton.jit(do_not_specialize=["count", "columns", "group_size"])

@@ -85,4 +85,6 @@ def fork_server():
     variables = {name: value for name, value in environment().items() if not name.startswith("PYTEST_")}
     server = Worker(lambda _: [str(_FORKED)], 600, variables, server=None, serves_forks=True)
     atexit.register(server.close)
+    with Worker(lambda _: [str(_FORKED), "--version"], 600, {}, server=server) as first:
+        assert first.wait() == 0, server.output()  # so that its imports count against no test's timeout
     return server
