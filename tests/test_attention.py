@@ -56,8 +56,12 @@ def test_the_answers_are_those_of_a_plain_loop(dtype, size, page):
     subject = contracts.attention(
         PLAIN, (size,), (page,), EVERY_FEATURE, dtypes=[dtype], heads=[(4, 2), (2, 1)], max_query_length=5
     )
-    wanted, compared = ("rows=2", "page-edges", "window16-mixed", "empty-splits", "ramp-mixed-gentle", "formula"), 0
-    wanted += ("drawn-1", "falling-pages-mixed", "long-sinks", "long-queries")
+    wanted, compared = (
+        ("rows=2", "page-edges", "window16-mixed", "empty-splits", "ramp-mixed-gentle", "formula-mixed"),
+        0,
+    )
+    wanted += ("drawn-1", "falling-pages-mixed", "long-sinks-drafts", "long-queries-drafts", "loose-bound-mixed")
+    wanted += ("small-keys-drafts", "large-keys-drafts", "near-minus-the-cap-drafts", "scores-at-86-drafts")
     for scenario in scenarios(subject):
         for case in (make() for name, make in scenario.cases() if name in wanted):
             answer, right = case.answer, by_loops(as_batch(*case.inputs))
@@ -110,8 +114,8 @@ def test_a_value_scale_that_is_rounded_counts_as_rounding_on_the_way(dtype):
 @pytest.mark.parametrize(
     ("feature", "case", "narrowed", "convention"),
     [
-        ("sinks", "sinks-needle/long-sinks", "sinks", {"sinks": ["rounded to bfloat16"]}),
-        ("fp8-cache", "fp8-graded/long-queries", "q", {"queries": ["rounded to FP8"]}),
+        ("sinks", "sinks-needle/long-sinks-mixed", "sinks", {"sinks": ["rounded to bfloat16"]}),
+        ("fp8-cache", "fp8-graded/long-queries-mixed", "q", {"queries": ["rounded to FP8"]}),
     ],
 )
 def test_an_argument_that_is_narrowed_is_named_and_can_be_refused(feature, case, narrowed, convention):
@@ -138,6 +142,18 @@ def test_a_run_of_pages_that_is_guessed_from_its_ends_is_caught():
 
     outcome = outcome_of(contracts.attention(attend, (32,)), "reference/bf16-D32-page16-census/rising-pages-decode")
     assert outcome.status is Status.FAIL
+
+
+def test_a_plan_that_is_kept_while_the_totals_stay_is_caught_by_one_case_alone():
+    plans = {}
+
+    def attend(batch):
+        plan = plans.setdefault((len(batch.q), int(batch.kv_lengths.sum())), batch.page_table.clone())
+        return PLAIN(replace(batch, page_table=plan))
+
+    case = "reference/bf16-D32-page16-needle/after-other-pages-decode"
+    assert outcome_of(contracts.attention(attend, **SMALL), case).status is Status.FAIL
+    assert outcome_of(contracts.attention(PLAIN, **SMALL), case).status is Status.PASS
 
 
 def test_page_numbers_of_16_bits_are_caught_on_a_cpu():

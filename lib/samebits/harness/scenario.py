@@ -53,6 +53,7 @@ class Case:
     inputs: Inputs
     answer: Answer | None = None
     may_refuse: bool = False  # raising is as good as answering
+    comes_after: Inputs | None = None  # the arguments of a call that is made just before, to leave stale plans behind
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 
 from samebits.contracts._attention import recipes
 from samebits.contracts._attention.batch import FIELDS, LATENT_KEY_SIZE, AttentionBatch, as_batch, as_inputs
-from samebits.contracts._attention.paging import Shape
 from samebits.contracts._attention.shapes import Domain
+from samebits.contracts._attention.special import special_cases
 from samebits.contracts._options import one_of, weight_dtypes
 from samebits.core.bits.seeded import Seeded
 from samebits.core.errors import InputError
 from samebits.harness.contract import Contract
 from samebits.harness.problem import Problem, Recipe, positive_ints
-from samebits.harness.scenario import Argument, Case, Chunks, Function, Inputs, NamedCases
+from samebits.harness.scenario import Argument, Case, Chunks, Function, Inputs
 from samebits.harness.subject import Subject
 from samebits.harness.values import LeftOut
 
@@ -32,13 +32,6 @@ _SETTING_OF_FEATURE = {
     "sinks": "sinks",
     "fp8-cache": "fp8",
     "latent": "latent",
-}
-_FILLS = {
-    "needle": recipes.needle,
-    "census": recipes.census,
-    "graded": recipes.graded,
-    "hostile": recipes.hostile,
-    "random": recipes.order,
 }
 _SMALLEST_HEAD = 32  # a needle's code must fit, and a census needs columns enough to miss nothing
 _ORDINARY_ROWS = 17  # the special cases have the large batches
@@ -96,7 +89,7 @@ def attention(
         ],
         points=[{"huge-cache": True, "rows": (1, 2)}],
         build=_build,
-        special_cases=partial(_special_cases, domain),
+        special_cases=partial(special_cases, domain),
         most_work=(33, 257),  # requests
         timed=lambda device: {"rows": 64},
         chunks=Chunks(lambda *inputs: as_batch(*inputs).query_starts, _cut),
@@ -139,32 +132,7 @@ def _turn(variant: dict[str, Any], variants: list[dict[str, Any]]) -> tuple[int,
 
 
 def _draw(domain: Domain, problem: Problem, rows: int, bits: Seeded) -> Case:
-    return _FILLS[problem.recipe.name](recipes.Draw(problem, domain.ordinary(problem, rows, bits), bits))
-
-
-def _special_cases(domain: Domain, problem: Problem) -> NamedCases:
-    def case(fill: recipes.Fill, name: str, shape: Shape) -> Case:
-        return fill(recipes.Draw(problem, shape, problem.bits(name)))
-
-    if "huge-cache" in problem.fields:
-        return
-    for name, shape in domain.in_parts(problem, domain.special(problem)):
-        yield name, partial(case, _FILLS[problem.recipe.name], name, shape)
-    if problem.fp8 and problem.recipe.name == "needle":
-        yield "long-scale", partial(case, recipes.needle_with_a_long_scale, "long-scale", domain.for_formula(problem))
-    if problem.sinks and not problem.fp8 and problem.recipe.name == "needle":
-        yield "long-sinks", partial(case, recipes.needle_with_long_sinks, "long-sinks", domain.for_formula(problem))
-    if problem.recipe.name != "graded":
-        return
-    if problem.fp8 and not problem.softcap and not problem.latent:
-        long_queries = partial(recipes.graded, long_queries=True)
-        yield "long-queries", partial(case, long_queries, "long-queries", domain.for_formula(problem))
-    for name, shape in domain.in_parts(problem, domain.for_ramps(problem)):
-        # A softcap that is worked out in 16 bits errs too much on the larger scores of the steep ramp.
-        for slope, scale in [("gentle", 1 / 256), *[("steep", 1 / 64)] * (not problem.softcap)]:
-            yield f"{name}-{slope}", partial(case, partial(recipes.ramp, scale=scale), name, shape)
-    if not problem.fp8:  # with an FP8 cache, correct kernels may round q and the weights to FP8 too
-        yield "formula", partial(case, recipes.near_formula, "formula", domain.for_formula(problem))
+    return recipes.FILLS[problem.recipe.name](recipes.Draw(problem, domain.ordinary(problem, rows, bits), bits))
 
 
 def _build(attend: Attend, problem: Problem) -> Function:

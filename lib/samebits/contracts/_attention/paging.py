@@ -56,8 +56,8 @@ class Paging:
         for request, (queries, keys) in enumerate(lengths):
             shared = 0
             if request and (self.shape.shares_most or wants_to_share[request]):
-                # Only full pages of earlier steps are shared.
-                shared = min(keys - queries, lengths[request - 1][1] - lengths[request - 1][0]) // size
+                # Only full pages are shared. As in vLLM, the request before may be filling them in this same step.
+                shared = min(keys - queries, lengths[request - 1][1]) // size
             own = range(shared, -(-keys // size))
             table = (tables[-1][:shared] if shared else []) + list(range(len(places), len(places) + len(own)))
             families += [families[table[0]] if shared else request] * len(own)

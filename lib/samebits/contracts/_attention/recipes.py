@@ -42,6 +42,9 @@ _GRADED_SLACK = 1 / 48  # up to level 6, for rounded scores and weights. A scale
 _GRADED_SOFTCAP = 4.0  # a real cap would hardly bend such small scores
 _ANY_WEIGHTS_SLACK = 1 / 32  # for weights that are no powers of two
 
+_WIDE_SOFTCAP, _BELOW_THE_CAP = 64.0, torch.tensor([0.0, 1, 2, 4, 8])  # in 256ths of the cap
+_NEAR_THE_CAP_SLACK = 1 / 10  # a GPU's own tanh may be off by 2^-11, and the cap multiplies that
+
 
 class Draw:
     """One case in the making. `k` and `v` hold a row for each slot, as the cache stores it."""
@@ -52,10 +55,11 @@ class Draw:
         self.value_size = LATENT_VALUE_SIZE if problem.latent else problem.D
         self.q = torch.zeros(len(self.paging.request), shape.heads, self.size)
         self.k_shape = (len(self.paging.position), shape.kv_heads, self.size)
-        self.k_scale = (0.5, 2.0, 4.0)[int(bits.integers(0, 2, ()))] if problem.fp8 else 1.0
-        self.v_scale = (0.375, 0.75, 1.5)[int(bits.integers(0, 2, ()))] if problem.fp8 else 1.0
+        self.k_scale = (0.5, 1.0, 2.0, 4.0)[int(bits.integers(0, 3, ()))] if problem.fp8 else 1.0
+        self.v_scale = (0.375, 0.75, 1.0, 1.5)[int(bits.integers(0, 3, ()))] if problem.fp8 else 1.0
         self.softcap = (30.0, 50.0)[len(shape.lengths) % 2] if problem.softcap else None
         self.sinks: torch.Tensor | None = None
+        self.key_factor = 1.0  # a power of two by which the stored keys are larger, and q or k_scale smaller
 
     def keys_beside(self, v: torch.Tensor) -> torch.Tensor:
         """Returns keys to be filled in. In a latent cache they are the values, so filling them in changes those."""
@@ -72,13 +76,17 @@ class Draw:
 
     def case(self, k: torch.Tensor, v: torch.Tensor, scale: float, answer: Answer) -> Case:
         paging, is_fp8 = self.paging, self.problem.fp8
+        if self.key_factor != 1:
+            k = k * self.key_factor
         k_cache, v_cache = (x.to(_FP8 if is_fp8 else self.dtype).unflatten(0, (paging.pages, -1)) for x in (k, v))
+        q = self.q / self.k_scale / (1 if is_fp8 else self.key_factor)
         batch = AttentionBatch(
-            (self.q / self.k_scale).to(self.dtype), k_cache, v_cache[..., : self.value_size],
+            q.to(self.dtype), k_cache, v_cache[..., : self.value_size],
             paging.table.int(), paging.query_starts.int(), paging.kv_lengths.int(),
             int(paging.query_lengths.max()), paging.max_kv_length, scale,
             paging.shape.window, self.softcap, self.sinks,
-            torch.tensor(self.k_scale) if is_fp8 else None, torch.tensor(self.v_scale) if is_fp8 else None,
+            torch.tensor(self.k_scale / self.key_factor) if is_fp8 else None,
+            torch.tensor(self.v_scale) if is_fp8 else None,
         )  # fmt: skip
         return Case(as_inputs(batch), answer)
 
@@ -184,11 +192,12 @@ def needle_with_long_sinks(draw: Draw) -> Case:
     return needle(draw)
 
 
-def census(draw: Draw, saturated: bool = False) -> Case:
+def census(draw: Draw, saturated: bool = False, score: float = 0.0) -> Case:
     """All scores are equal, and each value is a row of random bits less the row of the key before it.
 
     So the sum over any run of keys is -1, 0 or 1 in each column, and one key lost shows as clearly among 131,072 as
     among two. With `saturated`, the scores are equal only because they are all far beyond the softcap.
+    Otherwise they are `score`.
     """
     paging, bits = draw.paging, draw.bits
     marks = bits.words(draw.k_shape, torch.int8).bitwise_and_(1)
@@ -198,6 +207,8 @@ def census(draw: Draw, saturated: bool = False) -> Case:
     if saturated and draw.softcap:
         draw.q[..., -1] = 128 * (signs := bits.signs(draw.q.shape[:2]))
         top = draw.softcap * signs[..., None].double()
+    if score:
+        k[..., -2], draw.q[..., -2] = 16, score / 8
     draw.draw_sinks(torch.arange(-1, 13) * math.log(2))
 
     before = paging.previous_slot[paging.slots(paging.request, paging.first)]
@@ -210,7 +221,7 @@ def census(draw: Draw, saturated: bool = False) -> Case:
     once = answer(4 * _HAIR, magnitude=one_key * (1 + keys / 4096))  # even float32 errs in a long sum
     slack = (2.0**-7 + (keys - 1) * 2.0**-10).clamp(max=_CENSUS_SLACK)
     on_the_way = answer(1.0, magnitude=one_key * (slack + 2.0**-7))
-    return draw.case(k, v, 0.5 if saturated else draw.size**-0.5, draw.either_rounding(once, on_the_way))
+    return draw.case(k, v, 0.5 if saturated or score else draw.size**-0.5, draw.either_rounding(once, on_the_way))
 
 
 def hostile(draw: Draw) -> Case:
@@ -228,8 +239,7 @@ def graded(draw: Draw, long_queries: bool = False) -> Case:
     run = max(8, paging.max_kv_length // 7)
     heaviest = bits.integers(0, 3, (paging.max_kv_length // run + paging.page_size + 1, kv_heads))
     grade = bits.integers(0, len(levels) - 1, (slots, kv_heads)).maximum(heaviest[paging.position // run])
-    filled = (torch.arange(size) % len(levels) == torch.arange(len(levels))[:, None]).to(torch.int8)[grade]
-    v = (bits.words(draw.k_shape, torch.int8).bitwise_and_(3) * filled).to(draw.dtype).mul_(16)
+    v = _filled_by_grade(draw, grade, len(levels))
     k, column = draw.keys_beside(v), int(bits.integers(0, size - 1, ()))
     draw.k_scale = 1.5 if draw.problem.fp8 else 1.0  # no power of two; the softmax's scale makes up for it
     k[..., column], draw.q[..., column] = levels[grade].to(k.dtype), -8.0 * draw.k_scale
@@ -280,6 +290,25 @@ def ramp(draw: Draw, scale: float) -> Case:
     return draw.case(k, v, scale, draw.rounded(precise, _ANY_WEIGHTS_SLACK, magnitude=magnitude, explain=explain))
 
 
+def near_the_cap(draw: Draw, sign: int) -> Case:
+    """Scores are several times the softcap, where tanh is nearly flat. Once capped, each nearly fits bfloat16."""
+    draw.softcap, grade = _WIDE_SOFTCAP, draw.bits.integers(0, len(_BELOW_THE_CAP) - 1, draw.k_shape[:2])
+    v = _filled_by_grade(draw, grade, len(_BELOW_THE_CAP))
+    ratios = (1 - _BELOW_THE_CAP / 256).atanh().clamp(max=16).bfloat16()[grade]
+    k = draw.keys_beside(v)
+    k[..., -1], draw.q[..., -1] = ratios.to(k.dtype), sign * draw.softcap * 2
+    draw.draw_sinks(sign * draw.softcap + torch.arange(-2, 3))
+    precise, _ = _weighted_means(draw, v, (draw.softcap * torch.tanh(sign * ratios.double())).exp()[..., None])
+    explain = partial(explanations.which_query, draw.paging)
+    return draw.case(k, v, 0.5, draw.rounded(precise, _NEAR_THE_CAP_SLACK, explain=explain))
+
+
+def _filled_by_grade(draw: Draw, grade: torch.Tensor, grades: int) -> torch.Tensor:
+    """Returns values in which the keys of each grade fill columns of their own."""
+    filled = (torch.arange(draw.size) % grades == torch.arange(grades)[:, None]).to(torch.int8)[grade]
+    return (draw.bits.words(draw.k_shape, torch.int8).bitwise_and_(3) * filled).to(draw.dtype).mul_(16)
+
+
 def _weighted_means(draw: Draw, v: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the outputs and each one's sum of weights, for weights [slots, Hkv, 1] that all queries agree on."""
     sums = _sums_over_visible_keys(draw.paging, torch.cat([v[..., : draw.value_size] * weights, weights], dim=2))
@@ -325,3 +354,4 @@ def order(draw: Draw) -> Case:
 
 
 Fill = Callable[[Draw], Case]
+FILLS: dict[str, Fill] = {"needle": needle, "census": census, "graded": graded, "hostile": hostile, "random": order}

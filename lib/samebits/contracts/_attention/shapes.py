@@ -84,9 +84,15 @@ class Domain:
                     seen.append(shape)
                     yield name + f"-from-{start}" * (start > 0), shape
 
-    def for_formula(self, problem: Problem) -> Shape:
-        lengths = islice(cycle([(20, 20), (1, 530), (12, 300)]), problem.nearest_rows(3))
-        return self._shape(problem, list(lengths))
+    def of_each_kind(self, problem: Problem) -> NamedShapes:
+        """Yields a small batch for each path that kernels commonly keep apart."""
+        batches = {
+            "mixed": [(20, 20), (1, 530), (12, 300)],
+            "decode": _decode([70, 1100, 9]),
+            "drafts": [(4, 140), (4, 300), (4, 9)],
+            "prefill": [(140, 140), (1, 40), (3, 20)],
+        }
+        return self.in_parts(problem, ((name, self._shape(problem, lengths)) for name, lengths in batches.items()))
 
     def for_ramps(self, problem: Problem) -> NamedShapes:
         longest, widest = 2100 if problem.latent else 8200, max(self.windows)
@@ -107,6 +113,11 @@ class Domain:
                 lengths = list(zip(cycle(queries), (70, 130, 300, 200, 1100, 530, 40, 100, 260)))
                 shape = self._shape(problem, lengths, window=max(self.windows))
                 yield f"{name}-pages-{kind}", replace(shape, page_step=step)
+        for kind, lengths in {"decode": _decode([5, 600, 130]), "mixed": [(4, 20), (20, 600), (1, 70)]}.items():
+            shape = self._shape(problem, lengths)
+            if problem.recipe.name in _FIND_KEYS and problem.nearest_rows(3) == 3:
+                capacities = [min(4100, self.max_kv_length), *(keys for _, keys in shape.lengths[1:])]
+                yield f"loose-bound-{kind}", replace(shape, capacities=capacities)
         for window in windows:
             near = [(queries, max(keys, queries)) for queries in (1, 4) for keys in _around(window)]
             yield (
@@ -138,6 +149,7 @@ class Domain:
             yield f"{name}-decode", self._shape(problem, _decode([530 if heads[1] <= 4 else 130, 17]), heads)
             yield f"{name}-mixed", self._shape(problem, [(18, 18), (1, 40), (3, 66)], heads)
             if problem.recipe.name == "census" and problem.turn[0] == 0:
+                yield f"{name}-67-decodes", self._shape(problem, _decode([1 + at % 16 for at in range(67)]), heads)
                 yield f"{name}-chunks", self._with_blocks_on_the_edge_of_a_tile(problem, heads)
             if problem.recipe.name == "needle" and problem.turn[0] == 0:
                 for kind, queries in (("decode", 1), ("drafts", 4)):
@@ -205,6 +217,8 @@ def _short_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
         "drafts-of-2-to-9",
         [(queries, 2**power + 1) for queries, power in zip(range(2, 10), (9, 8, 7, 6, 5, 4, 8, 7), strict=True)],
     )
+    for least, most, step in ((10, 16, 1), (17, 32, 1), (34, 64, 3)) if problem.recipe.name == "census" else ():
+        yield f"queries-to-{most}", [(count, 100 + count * 7 % 64) for count in range(least, most + 1, step)]
     yield "prefill-129", [(129, 129)]
     yield "decode-to-1025", _decode(_around(192, 256, 512, 1024))
     yield "every-kind", [(3, 9), (130, 130), (1, 40), (8, 130), (40, 300)]
@@ -240,6 +254,10 @@ def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
         costly += [("chunk-of-a-long-prompt", [(1, 40), (130, 2 ** (longest - 2) + 67)])]
     if recipe == "census" and not problem.latent:
         costly += [("70-prefills", [(60 + at % 8, 60 + at % 8) for at in range(70)])]
+        costly += [("130-decodes", _decode([1100 + at * 7 % 40 for at in range(130)]))]
+        # The earlier keys are a prime number, so that no count of splits or passes divides them.
+        for queries, cached in ((1, 20011), (4, 12007), (70, 17011), (300, 4999)):
+            costly += [(f"{queries}-queries-after-{cached}", [(queries, queries + cached)])]
         costly += [("decode-131072", _decode([1 << 17]))] * (not on_gpu)
     for power in range(11, longest + 1):
         keys = [count for count in _around(2**power) if count <= 1 << 17]

@@ -40,6 +40,8 @@ def _against(rig: Rig, answer: Answer | None) -> Trials:
 
     def trial(make: Callable[[], Case]) -> None:
         case = make() if answer is None else replace(make(), answer=answer)
+        if case.comes_after is not None:
+            rig.run(case.comes_after)
         actual = rig.run_unless_refused(case.inputs) if case.may_refuse else rig.run(case.inputs)
         if actual is None or case.answer is None or isinstance(case.answer, Unchecked):
             return
