@@ -34,6 +34,21 @@ def sound_kernel(topic: str, name: str) -> Callable:
     return subjects_of(str(paths.FIXTURES / "subjects" / f"{topic}.py"))[name].contract.kernel
 
 
+def one_expert_at_a_time(gate_up, down) -> Callable:
+    """Returns a plain layer of experts in float32, since many CPUs multiply bfloat16 matrices slowly."""
+    gate_up, down = (one.float() if torch.is_tensor(one) else one.dequantize() for one in (gate_up, down))
+
+    def layer(x, ids, weights):
+        y = torch.zeros(x.shape)
+        for expert in ids.unique().tolist():
+            tokens, slots = (ids == expert).nonzero().T
+            gate, up = (x[tokens].float() @ gate_up[expert].T).chunk(2, dim=1)
+            y[tokens] += (torch.nn.functional.silu(gate) * up) @ down[expert].T * weights[tokens, slots, None]
+        return y.to(x.dtype)
+
+    return layer
+
+
 # For each contract, its limit in seconds and what makes its subject.
 LISTED: dict[str, tuple[int, Callable[[], samebits.Subject]]] = {
     "rms_norm": (ROW_SECONDS, lambda: adapter("torch", "rms_norm")),
@@ -44,6 +59,9 @@ LISTED: dict[str, tuple[int, Callable[[], samebits.Subject]]] = {
         ROW_SECONDS,
         lambda: contracts.logit_filter(sound_kernel("row_by_row", "filter_without_ties"), mutates=(0,)),
     ),
+    "router": (ROW_SECONDS, lambda: contracts.router(sound_kernel("experts", "router_on_the_logits"))),
+    "experts": (GEMM_SECONDS, lambda: contracts.experts(one_expert_at_a_time)),
+    "experts-fp8": (GEMM_SECONDS, lambda: contracts.experts(one_expert_at_a_time, "fp8-block")),
     "int4_linear": (GEMM_SECONDS, lambda: adapter("torch", "dense_linear")),
 }
 

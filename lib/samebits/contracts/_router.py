@@ -48,7 +48,7 @@ def router(
         ],
         axes={"top_k": Axis(4, 32), "E": Axis(16, 1024, large=(1024,))},
         variants=variants(dtypes, scoring=scoring, groups=groups and tuple(groups)),
-        points=REAL_ROUTERS,
+        points=[{"E": experts, "top_k": top_k} for experts, top_k in REAL_ROUTERS],
         special_cases=_special_cases,
         fitted=with_enough_experts,
         most_work=(1 << 20, 1 << 23),
@@ -61,7 +61,7 @@ def _special_cases(problem: Problem) -> NamedCases:
     """Yields prefills, and scores too small for float32."""
 
     wanted: dict[str, tuple[int, Callable[[Problem, int, Seeded], Case]]] = {}
-    if {"E": problem.E, "top_k": problem.top_k} in REAL_ROUTERS:
+    if (problem.E, problem.top_k) in REAL_ROUTERS:
         logits = _LOGITS_OF_A_PREFILL // (1 if problem.recipe.name == "ordinary" else 8)
         wanted["prefill"] = logits // problem.E + 1, problem.recipe.draw
     if problem.is_usual:

@@ -11,13 +11,9 @@ from samebits.core.errors import InputError
 from samebits.harness.problem import Fields
 
 Tensor = torch.Tensor
-REAL_ROUTERS = [
-    {"E": experts, "top_k": top_k}
-    for experts, top_k in [
-        *((128, 8), (8, 2), (16, 1), (32, 4), (60, 4), (64, 6), (64, 8), (72, 10)),
-        *((128, 1), (128, 4), (160, 6), (256, 8), (384, 8), (512, 10), (512, 22)),
-    ]
-]
+# Numbers of experts and top_k. 257 is DeepSeek's 256 with its shared expert routed like the others.
+REAL_LAYERS = ((128, 8), (8, 2), (16, 1), (32, 4), (60, 4), (64, 6), (160, 6), (257, 9), (512, 10))
+REAL_ROUTERS = (*REAL_LAYERS, (64, 8), (72, 10), (128, 1), (128, 4), (256, 8), (384, 8), (512, 22))
 _BLOCK_EDGES = [0, 1, *(2**power + step for power in range(3, 9) for step in (0, 1, -1))]
 TOKENS_FOR_ALL_EDGES = sum(_BLOCK_EDGES)
 
@@ -58,5 +54,7 @@ def routed(pattern: str, tokens: int, experts: int, top_k: int, bits: Seeded) ->
     # The first and the last expert are where offsets go wrong, so either is often the first in rank.
     order = bits.permutation(experts)
     order = (order - order[0] + (0, -1, int(order[0]))[int(bits.integers(0, 2, ()))]) % experts
-    slots = bits.words((tokens, top_k), torch.int64).argsort(dim=1, stable=True)
-    return order[ranks.gather(1, slots)[bits.permutation(tokens)]]
+    ids, arrangement = order[ranks[bits.permutation(tokens)]], int(bits.integers(0, 7, ()))
+    if arrangement < 2:  # a kernel may have a shortcut for slots that are in order, or alike in all tokens
+        return ids.sort(dim=1).values if arrangement else ids
+    return ids.gather(1, bits.words(ids.shape, torch.int64).argsort(dim=1, stable=True))

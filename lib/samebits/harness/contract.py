@@ -86,6 +86,8 @@ class Contract:
         if not callable(kernel):
             raise InputError(f"{self.name} takes a function, not {type(kernel).__name__}")
         binding = Binding(self, kernel, SupportedSizes.stated(self, dtypes, multiple_of, sizes))
+        usual = {name: binding.supported.nearest(name, axis.usual) for name, axis in self.axes.items()}
+        self.fitted({**usual, **self.variants[0]}, binding.supported.nearest)  # it may refuse the stated sizes
 
         def example() -> Scenario:
             return next(binding.scenarios(subject, Purpose.BEHAVIOUR, 0, torch.device("cpu")))

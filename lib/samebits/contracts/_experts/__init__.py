@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from samebits.contracts._experts import arithmetic, products, sums
+from samebits.contracts._experts import arithmetic, product_weights, products, sums
 from samebits.contracts._options import one_of
 from samebits.contracts._quantized_formats import FORMATS
-from samebits.contracts._routing import REAL_ROUTERS, TOKENS_FOR_ALL_EDGES, with_enough_experts
+from samebits.contracts._routing import REAL_LAYERS, TOKENS_FOR_ALL_EDGES, with_enough_experts
 from samebits.contracts._rows import variants
 from samebits.core.bits.seeded import Seeded
 from samebits.harness.contract import Contract
@@ -19,16 +19,17 @@ from samebits.harness.problem import Axis, Fields, Problem, Recipe
 from samebits.harness.scenario import Argument, Function, NamedCases
 from samebits.harness.subject import Subject
 
-_MOST_WEIGHTS = 1 << 28  # in all the experts together, unless the kernel supports nothing smaller
+# In all the experts together, unless the kernel supports nothing smaller: usually, and with a real model's sizes.
+_MOST_WEIGHTS = (1 << 22, 1 << 28)
 _AXES = {
     "E": Axis(4, 512),
     "top_k": Axis(2, 16),
-    "I": Axis(48, 14336, large=(768, 1025, 1408, 2048, 4097, 14336)),
-    "K": Axis(128, 8193, large=(1025, 2048, 2880, 4096, 4097, 7168, 8193)),
+    "I": Axis(32, 14336, large=(768, 1025, 1408, 2048, 4097, 14336)),
+    "K": Axis(64, 8193, large=(1025, 2048, 2880, 4096, 4097, 7168, 8193)),
 }
-_NARROW = [sizes | {"I": 16, "K": 32} for sizes in REAL_ROUTERS]
+_NARROW = [{"E": count, "top_k": top_k, "I": 16, "K": 32} for count, top_k in REAL_LAYERS]
 # Widths of Qwen3-30B, DeepSeek-V3 and gpt-oss, with fewer experts.
-_WIDE = [
+_WIDE: list[dict[str, Any]] = [
     {"E": 16, "top_k": 8, "I": 768, "K": 2048, "gpu_only": True},
     {"E": 3, "top_k": 2, "I": 2048, "K": 7168, "gpu_only": True, "rows": (1, 16, 129, 513)},
     {"E": 5, "top_k": 4, "I": 2880, "K": 2880, "gpu_only": True, "rows": (1, 16, 129, 513)},
@@ -54,9 +55,9 @@ def experts(
         one_of("weights", weights, *FORMATS)
     recipes = [
         Recipe(sums.EXACT, sums.draw),
-        Recipe(products.DOWN, products.draw, max_rows=513),
-        Recipe(products.ACTIVATION, products.draw, max_rows=513),
-        *[Recipe(sums.LONG, sums.draw, max_rows=513)] * (weights is None and accumulate == "fp32"),
+        Recipe(product_weights.DOWN, products.draw),
+        Recipe(product_weights.ACTIVATION, products.draw),
+        *[Recipe(sums.LONG, sums.draw)] * (weights is None and accumulate == "fp32"),
         Recipe(sums.INEXACT, sums.draw_inexact, shows_order=True),
     ]
     contract = Contract(
@@ -69,7 +70,7 @@ def experts(
         weights=_weights,
         special_cases=_special_cases,
         fitted=_fitted,
-        most_work=(1 << 29, 1 << 37),
+        most_work=(1 << 28, 1 << 37),
         timed=lambda device: (_WIDE[0] if device.type == "cuda" else {"E": 8, "I": 64, "K": 256}) | {"rows": 513},
         weight_bytes=lambda problem: problem.top_k * 3 * problem.I * problem.K // 2,
     )
@@ -77,27 +78,31 @@ def experts(
 
 
 def _weights(problem: Problem, bits: Seeded) -> tuple[Any, ...]:
-    return (products if problem.recipe.draw is products.draw else sums).weights(problem, bits)
+    return (product_weights if problem.recipe.draw is products.draw else sums).weights(problem, bits)
 
 
 def _fitted(fields: Fields, nearest: Callable[[str, int], int]) -> Fields:
-    affordable = max(1, _MOST_WEIGHTS // (3 * fields["I"] * fields["K"]))
+    is_real = "gpu_only" in fields or (fields["E"], fields["top_k"]) in REAL_LAYERS
+    affordable = max(3, _MOST_WEIGHTS[is_real] // (3 * fields["I"] * fields["K"]))
     return with_enough_experts({**fields, "E": min(fields["E"], affordable)}, nearest)
 
 
 def _special_cases(problem: Problem) -> NamedCases:
     """Yields each way to spread the tokens, long batches, and the case that measures the kernel's arithmetic."""
-    if problem.recipe.name == products.ACTIVATION:
+    if problem.recipe.name == product_weights.ACTIVATION:
         yield from arithmetic.cases(problem)
-    if problem.recipe.name != sums.EXACT:
-        return
-    most = _OUTPUTS_OF_A_PREFILL[problem.device.type == "cuda"] // (problem.top_k * (problem.I + problem.K)) + 1
-    wanted = [(9, "same"), (33, "skewed")]
+    is_first, is_narrow, wanted = problem.recipe.name == sums.EXACT, problem.I * problem.K <= 1 << 14, []
+    if is_first:
+        wanted += [(9, "same"), (33, "skewed")]
     if problem.is_usual:
         wanted += [(2**power + step, "same") for power in range(4, 11) for step in (-1, 0, 1)]
-    if {"E": problem.E, "top_k": problem.top_k} in REAL_ROUTERS:
-        wanted += [(TOKENS_FOR_ALL_EDGES, "edges"), (65536 // problem.top_k + 1, "skewed"), (problem.E + 1, "spread")]
-    if (problem.E, problem.top_k) == (16, 1):
-        wanted += [(4097, "spread")]
+    if is_first and is_narrow and problem.E in {count for count, _ in REAL_LAYERS}:
+        wanted += [(TOKENS_FOR_ALL_EDGES, "edges"), (problem.E + 1, "spread")]
+    if is_narrow and (problem.E, problem.top_k) in ((8, 2), (128, 8), (257, 9)):
+        wanted += [((65536 if is_first else 16384) // problem.top_k + 1, "skewed")]
+    if max(problem.I, problem.K) in range(4096, 4225):
+        wanted += [(257, "spread")]
+    outputs = _OUTPUTS_OF_A_PREFILL[problem.device.type == "cuda"] // (1 if is_first else 2)
+    most, draw = outputs // (problem.top_k * (problem.I + problem.K)) + 1, cast(Any, problem.recipe.draw)
     for rows, pattern in sorted({(problem.nearest_rows(min(rows, most)), pattern) for rows, pattern in wanted}):
-        yield f"rows={rows}-{pattern}", partial(sums.draw, problem, rows, problem.bits(rows, pattern), pattern)
+        yield f"rows={rows}-{pattern}", partial(draw, problem, rows, problem.bits(rows, pattern), pattern)

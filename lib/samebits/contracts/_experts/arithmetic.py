@@ -12,6 +12,7 @@ import torch
 from samebits.contracts._experts import products
 from samebits.contracts._experts.factors import Factors
 from samebits.contracts._experts.matrices import any_routing
+from samebits.contracts._experts.product_weights import has_room_for_an_outlier, size_of_x
 from samebits.contracts._quantized_formats import FORMATS
 from samebits.core.bits.seeded import Seeded
 from samebits.harness.answers import Answer
@@ -24,8 +25,9 @@ from samebits.harness.values import Snapshot
 
 Tensor = torch.Tensor
 _STEPS = ("dequantized weights", "gate and up", "sigmoid", "SiLU", "activation", "expert's output", "routing weight")
-_ROUNDS, _UNKNOWN = "rounded on the way", "in no single known way"
-_ALONE, _SUMMED, _SUBNORMAL = slice(0, 64), slice(64, 88), slice(88, 96)  # the tokens that answer each question
+_ROUNDS, _UNKNOWN = "rounded steps", "no single known way"
+# The tokens that answer each question.
+_ALONE, _SUMMED, _OUTLIERS, _SUBNORMAL = slice(0, 56), slice(56, 76), slice(76, 88), slice(88, 96)
 _MOST_MISSES = 0.06  # near a tie, float32 rounds otherwise than float64, and that moves a whole token
 
 
@@ -36,33 +38,37 @@ def cases(problem: Problem) -> NamedCases:
 
 
 def _draw(problem: Problem, rows: int, bits: Seeded) -> Case:
-    x = products.one_hot(problem, bits.floats((rows, 1), problem.dtype, (-1, 0)), bits)
+    sizes, outliers = bits.floats((rows, 1), problem.dtype, (-1, 0)) * size_of_x(problem), torch.zeros(rows, 1)
+    outliers[_OUTLIERS] = 1
+    x = products.one_hot(problem, sizes, bits, outliers)
     ids = any_routing(problem, rows, bits, "spread")
     shares = bits.floats(ids.shape, torch.float32, (-2, -1)).abs()
-    shares[_ALONE, 1:], shares[_SUBNORMAL] = 0, 0
+    shares[_ALONE, 1:], shares[_OUTLIERS, 1:], shares[_SUBNORMAL] = 0, 0, 0
     shares[_SUBNORMAL, 0] = torch.finfo(problem.dtype).tiny
     # A kernel that quantizes x need not keep these mantissas, so nothing is demanded of it here.
-    demand = None if problem.format else products.answer(problem, x, ids, shares)
-    return Case((x, ids, shares), _Measured(problem, demand), may_refuse=demand is None)
+    factors = products.factors_of(problem, x, ids, shares)
+    demand = None if problem.format else products.answer(problem, x, ids, shares, factors)
+    return Case((x, ids, shares), _Measured(problem, factors, demand), may_refuse=demand is None)
 
 
 @dataclass(frozen=True)
 class _Measured(Answer):
     problem: Problem
+    factors: Factors
     demand: Answer | None
 
     def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
         if self.demand and (objections := self.demand.objections(actual, case, rig)):
             return objections
-        (x, ids, shares), (y, *_) = case.inputs, specified(actual, case, rig).values()
-        if y.shape == x.shape:
-            parts = {
-                name: (products.factors_of(self.problem, x[part], ids[part], shares[part]), y[part].cpu().double())
-                for name, part in (("alone", _ALONE), ("summed", _SUMMED), ("subnormal", _SUBNORMAL))
-            }
-            if steps := self._steps_that_fit(*parts["alone"], rig.findings):
-                self._observe_the_sum(*parts["summed"], ids[_SUMMED], steps[0], rig.findings)
-            self._observe_subnormals(*parts["subnormal"], rig.findings)
+        (x, ids, _), (y, *_) = case.inputs, specified(actual, case, rig).values()
+        if y.shape != x.shape:
+            return []
+        y, findings = y.cpu().double(), rig.findings
+        if steps := self._steps_that_fit(self.factors[_ALONE], y[_ALONE], findings):
+            self._observe_the_sum(self.factors[_SUMMED], y[_SUMMED], ids[_SUMMED], steps[0], findings)
+        self._observe_subnormals(self.factors[_SUBNORMAL], y[_SUBNORMAL], findings)
+        if self.problem.format and has_room_for_an_outlier(self.problem):
+            self._observe_quantizing(self.factors[_OUTLIERS], y[_OUTLIERS], findings)
         return []
 
     def _rounded(self, values: Tensor) -> Tensor:
@@ -84,9 +90,7 @@ class _Measured(Answer):
         is_inexact = self.problem.format and FORMATS[self.problem.format].scale_type == "float32"
         steps = _STEPS if is_inexact else _STEPS[1:]
         ways = {", ".join(way) or "nothing": way for size in range(len(steps) + 1) for way in combinations(steps, size)}
-        first_slot = Factors(
-            *(one[:, :1] for one in (factors.x, factors.gate, factors.up, factors.down, factors.share))
-        )
+        first_slot = factors[:, :1]
         candidates = [name for name in findings.conventions.get(_ROUNDS, ways) if name in ways]
         fitting = [name for name in candidates if self._fits(y, self._terms(first_slot, ways[name])[:, 0])]
         findings.observed(_ROUNDS, fitting, _UNKNOWN)
@@ -105,9 +109,17 @@ class _Measured(Answer):
             "in the dtype, slot by slot": running(rounded.unbind(1)),
             "in the dtype, expert by expert": running(by_expert.unbind(1)),
         }
-        findings.observed("slots are added", [name for name, total in sums.items() if self._fits(y, total)], _UNKNOWN)
+        findings.observed("sum of the slots", [name for name, total in sums.items() if self._fits(y, total)], _UNKNOWN)
 
     def _observe_subnormals(self, factors: Factors, y: Tensor, findings: Findings) -> None:
         size = factors.terms.sum(dim=1).abs() / torch.finfo(self.problem.dtype).tiny
         if len(kept := y[(size > 1 / 8) & (size < 1 / 2)] != 0):
             findings.observed("subnormal results", ["kept" if kept.any() else "flushed"], "kept at some sizes")
+
+    def _observe_quantizing(self, factors: Factors, y: Tensor, findings: Findings) -> None:
+        """Beside an outlier, a quantizer loses more than all roundings together. One such case is enough."""
+        exact = factors.terms.sum(dim=1)
+        allowed = (
+            factors.error(self.problem.dtype, is_quantized=True) + exact.abs() * torch.finfo(self.problem.dtype).eps
+        )
+        findings.observed("activations", ["not quantized"] * bool(((y - exact).abs() <= allowed).all()), "quantized")

@@ -13,6 +13,7 @@ from samebits.core.bits.seeded import significant_bits
 
 Tensor = torch.Tensor
 _SATURATED = 24  # from this gate on, SiLU is the identity in float32
+_OVERFLOWS_FLOAT16 = 11  # as the argument of an exponential
 _HAIR = 2.0**-16
 _ROUNDINGS_OF_SILU = 4  # an exponential, a sum, a quotient and a product
 _QUANTIZERS_FLOOR = 2.0**-20  # what is lost by keeping the scale of tiny activations above zero
@@ -28,6 +29,10 @@ class Factors:
     down: Tensor
     share: Tensor  # the routing weight
 
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> Factors:
+        """Returns the factors of some tokens, or of some of their slots."""
+        return Factors(*(factor[index] for factor in (self.x, self.gate, self.up, self.down, self.share)))
+
     @cached_property
     def activation(self) -> Tensor:
         return F.silu(self.x * self.gate) * self.x * self.up
@@ -40,20 +45,20 @@ class Factors:
         """Returns [T, K]: how far a kernel may be from the sum of the terms, before it rounds its result."""
         unit, count = 2.0 ** -significant_bits(dtype), partial(_roundings, dtype)
         gate, up, size = self.x * self.gate, self.x * self.up, self.activation.abs()
-        is_heard, in_the_gate = self.share != 0, count(self.x) + count(self.gate)
-        additions = is_heard.sum(dim=1, keepdim=True) - 1
+        is_heard, in_the_gate = (self.share != 0) & (gate != 0) & (up != 0), count(self.x) + count(self.gate)
+        additions = (is_heard.sum(dim=1, keepdim=True) - 1).clamp(min=0)
         steps = in_the_gate + count(self.x) + count(self.up) + count(self.share).clamp(max=2)
         steps = steps + _ROUNDINGS_OF_SILU * (gate < _SATURATED) + count(self.down)
         # The first factor is no product. And a single rounding gives the same result wherever it comes.
         roundings = (steps - 1).clamp_(min=0).add_(additions)
         error = self.terms.abs() * (roundings * ((roundings > 1) | (additions > 0)) * unit + _HAIR)
-        # SiLU's tail magnifies the rounding of the gate, and float32 may lose that tail altogether.
+        # SiLU's tail magnifies the rounding of the gate, and float16 may lose that tail altogether.
         doubt = size * torch.expm1((in_the_gate - 1).clamp(min=0) * unit * gate.abs() * torch.sigmoid(-gate))
-        doubt += (gate * up).abs() * 2.0**-23 * (gate.abs() < _SATURATED) + size * (gate <= -_SATURATED)
+        doubt += size * (gate <= -_OVERFLOWS_FLOAT16) * (dtype is torch.float16)
         # Any step may be subnormal.
         tiny = 2.0**-24 if dtype is torch.float16 else TINY
         doubt += tiny * (1 + gate.abs()) * (1 + up.abs()) + _QUANTIZERS_FLOOR * is_quantized
-        error += (doubt * self.share + tiny * is_heard * (1 + size)) * self.down.abs()
+        error += (doubt * self.share + tiny * (1 + size)) * is_heard * self.down.abs()
         return error.sum(dim=1) + (tiny * is_heard * (2 + size * self.share)).sum(dim=1)
 
     def described(self, token: int, column: int) -> str:

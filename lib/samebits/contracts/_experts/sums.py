@@ -93,11 +93,12 @@ def _signs(pairs: _Pairs, counting: Tensor, columns: int, bits: Seeded) -> Tenso
 def _sized(problem: Problem, signs: Tensor, sizes: Tensor, bits: Seeded) -> Matrices:
     """Returns each row of `signs` at its size. In long sums the weights that cancel are far larger."""
     if problem.format is None:
-        large = 2.0 ** min(significant_bits(problem.dtype) + 1, 12) if problem.recipe.name != EXACT else 1.0
-        if problem.dtype is torch.float16:
-            large = (torch.full_like(sizes, large).minimum(2.0**14 / sizes)).to(problem.dtype)[..., None]
+        exponent = 0 if problem.recipe.name == EXACT else min(significant_bits(problem.dtype) + 1, 12)
+        large = (2.0**14 / sizes if problem.dtype is torch.float16 else sizes * torch.inf).clamp(max=2.0**exponent)
         matrices = signs.to(problem.dtype)
-        return matrices.where(signs & 1 == 1, matrices * (large / 2)).mul_(sizes.to(problem.dtype)[..., None])
+        return matrices.where(signs & 1 == 1, matrices * (large / 2).to(problem.dtype)[..., None]).mul_(
+            sizes.to(problem.dtype)[..., None]
+        )
     form = FORMATS[problem.format]
     shape, rows = form.scales_shape(signs.shape), form.block[0] or signs.shape[1]
     # A block that holds rows of the gate and of up takes up's size, and the gate's numbers are larger.
