@@ -34,6 +34,8 @@ class RowAxis:
         )
 
     def positions(self, inputs: Inputs, rows: torch.Tensor) -> torch.Tensor:
+        if self.offsets is None and self.per_row == 1:
+            return rows
         starts = self.starts(inputs, int(rows.max()) + 1)
         lengths = starts.diff()[rows]
         return (starts[rows] - lengths.cumsum(0) + lengths).repeat_interleave(lengths) + torch.arange(
