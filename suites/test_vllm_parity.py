@@ -5,8 +5,9 @@ import runpy
 import pytest
 
 from samebits import InputError, write_bundle
+from samebits.adapters.vllm.kernels import why_unloadable
 from samebits.core import paths
-from samebits.engine import install_bundle
+from samebits.engine import inability, install_bundle
 from samebits.models.parity.judging import first_parting
 
 pytestmark = pytest.mark.vllm
@@ -15,10 +16,34 @@ FAULTS = runpy.run_path(str(paths.FIXTURES / "engine/faults.py"))
 
 def traced(fault, engine, compare, site, record):
     with FAULTS[fault](engine.llm, 1):
-        outcomes = compare()
-    assert first_parting(outcomes) == site
+        require_traced(fault, compare(), [site], record)
+
+
+def traced_from_load(fault, engine, sites, record, *where):
+    """Returns what is said of the layer. The fault shows at one of `sites`."""
+    with FAULTS[fault](engine, 1, *where):
+        outcomes = engine.compare.with_reference(engine.reference)
+    require_traced(fault, outcomes, [f"layers.1.{site}" for site in sites], record)
+    return outcomes[1].message
+
+
+def require_traced(fault, outcomes, sites, record):
+    assert first_parting(outcomes) in sites
     assert [outcome.name for outcome in outcomes if outcome.status != "pass"] == ["layers.1"]
-    record(fault=f"engine.{fault}", caught_by=outcomes[0].group, case=site)
+    record(fault=f"engine.{fault}", caught_by=outcomes[0].group, case=first_parting(outcomes))
+
+
+def started(start_engine, kind):
+    """Yields an engine with the kernels that vLLM chooses, unless this driver cannot load them."""
+    lacks_marlin = kind == "moe-w4a16" and why_unloadable("marlin")
+    engines = start_engine(kind, engine_arguments={"moe_backend": "triton"} if lacks_marlin else {})
+    try:
+        with inability.starting(has_users_arguments=False):
+            engine = next(engines)
+    except inability.CannotRun as reason:
+        pytest.skip(str(reason))
+    yield engine
+    next(engines, None)
 
 
 @pytest.mark.spread("windowed")
@@ -92,3 +117,52 @@ class TestQwen3WithGraphs:
         write_bundle(engine.folder, tmp_path / "bundle", device=engine.device)
         with pytest.raises(InputError, match="captured graphs"):
             install_bundle(engine.llm, tmp_path / "bundle")
+
+
+@pytest.mark.spread("moe")
+class TestMixtureOfExperts:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls, start_engine):
+        yield from started(start_engine, "moe")
+
+    def test_agrees_with_transformers(self, engine, agrees):
+        agrees(engine, engine.compare.with_reference(engine.reference))
+
+    def test_swapped_experts_are_traced(self, engine, record):
+        assert "expert 2 or 5" in traced_from_load("two_experts_swapped_at_load", engine, ["mlp.experts"], record)
+
+
+@pytest.mark.spread("fp8-tensor")
+class TestFp8WithOneScaleForEachTensor:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls, start_engine):
+        yield from started(start_engine, "fp8-tensor")
+
+    def test_agrees_with_transformers(self, engine, agrees):
+        agrees(engine, engine.compare.with_reference(engine.reference))
+
+    @pytest.mark.parametrize(
+        "fused",
+        ["self_attn.q_proj self_attn.k_proj self_attn.v_proj", "mlp.gate_proj mlp.up_proj"],
+        ids=["qkv", "gate-up"],
+    )
+    def test_collapsed_scale_is_traced(self, engine, fused, record):
+        message = traced_from_load("fused_scale_collapsed", engine, fused.split(), record, fused.split())
+        assert "times the reference, which quantizing does not explain" in message
+
+
+def on_the_gpu(kind):
+    return pytest.param(kind, marks=[pytest.mark.gpu, pytest.mark.spread(kind)])
+
+
+class TestOtherQuantizedModels:
+    KINDS = ("fp8-block", "w4a16", "moe-fp8-row", "moe-fp8-tensor", "moe-fp8-block", "moe-w4a16")
+
+    @pytest.fixture(params=[pytest.param("fp8-row", marks=pytest.mark.spread("fp8-row")), *map(on_the_gpu, KINDS)])
+    def engine(self, start_engine, request):
+        yield from started(start_engine, request.param)
+
+    def test_agrees_with_transformers(self, engine, agrees):
+        agrees(engine, engine.compare.with_reference(engine.reference))

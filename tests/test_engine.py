@@ -17,12 +17,15 @@ from samebits.core.bits.seeded import Seeded
 from samebits.core.files.model_files import find_folder, open_model
 from samebits.engine import install_bundle, probes, running_engine
 from samebits.engine.comparisons import Comparisons
+from samebits.engine.inability import CannotRun
 from samebits.engine.launch import import_vllm
 from samebits.engine.samples import seeded_engine
-from samebits.jobs.parity.worker import script_for
+from samebits.jobs.parity.worker import ParityRequest, script_for
+from samebits.jobs.parity.worker import run as run_parity
 from samebits.models.parity.judging import first_parting
 from samebits.models.parity.reference import run_reference
 from samebits.models.saving import save_seeded_decoder
+from samebits.models.seeded_checkpoints import save_seeded_checkpoint
 
 pytestmark = pytest.mark.vllm
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -59,6 +62,32 @@ def test_the_command_names_the_first_site_of_a_misconfigured_engine(tmp_path):
     run.assert_verdict("fail")
     assert "first part at layers.0.self_attn.attention" in run.output
     assert run.receipt["first_parting"]["run against run"] is None
+
+
+@pytest.mark.parametrize(
+    ("model_type", "site"), [("qwen2_moe", "mlp.shared_expert.down_proj"), ("opt", "self_attn.out_proj")]
+)
+def test_other_families_agree_at_every_site(model_type, site, tmp_path):
+    with seeded_engine(model_type, tmp_path / "model", DEVICE, num_hidden_layers=2) as engine:
+        outcomes = engine.compare.with_reference(engine.reference)
+    assert {outcome.status for outcome in outcomes} == {"pass"}
+    assert site in outcomes[1].facts["sites"]
+    assert not any("unmatched" in outcome.facts for outcome in outcomes)
+
+
+def parity_in_this_process(folder, **engine_arguments):
+    import_vllm(DEVICE)
+    request = ParityRequest(str(folder), DEVICE, ["transformers"], "auto", 8, None, None, False, engine_arguments)
+    return list(run_parity(request, mock.Mock()))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has a kernel for it")
+def test_a_missing_kernel_is_no_fault_and_a_bad_argument_is_bad_input(tmp_path):
+    folder = save_seeded_checkpoint("w4a16", tmp_path / "model", num_hidden_layers=1)
+    with pytest.raises(InputError, match="does not take these arguments"):
+        parity_in_this_process(folder, max_num_sequences=3)
+    with pytest.raises(CannotRun, match=r"cannot run this model here.*cpu_gemm_wna16"):
+        parity_in_this_process(folder)
 
 
 def state_of(worker):

@@ -24,6 +24,7 @@ _BLOCK = 128
 _SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}  # every matrix is made of whole blocks
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
 _LARGEST_ACTIVATION = 24.0
+_FUSED_APART = {"k_proj": 0.8, "v_proj": 0.6, "up_proj": 0.7}  # factors that keep the scales of a fused matrix apart
 
 _SHARING: dict[str, float] = {
     "n_routed_experts": 8,
@@ -127,7 +128,7 @@ def _quantize(folder: Path, quantization: _Quantization, seed: int) -> None:
     for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
         module = name.removesuffix(".weight")
         if PROJECTION.fullmatch(module):
-            parts = quantization.parts(_uneven(tensor, Seeded("uneven", seed, module)))
+            parts = quantization.parts(_uneven(tensor, module, seed))
             tensors |= {f"{module}.{part}": values.contiguous() for part, values in parts.items()}
         else:
             tensors[name] = tensor.clone()
@@ -137,11 +138,11 @@ def _quantize(folder: Path, quantization: _Quantization, seed: int) -> None:
     write_json(folder / "config.json", config)
 
 
-def _uneven(weight: torch.Tensor, bits: Seeded) -> torch.Tensor:
-    """Returns the weight with a factor on the whole, on each row and on each block, so that a misplaced scale shows."""
-    rows, columns = weight.shape
-    whole, by_row, by_block = (
-        1 + bits.uniform(shape, torch.float32, bound=0.3)
-        for shape in ((1, 1), (rows, 1), (rows // _BLOCK, columns // _BLOCK))
+def _uneven(weight: torch.Tensor, module: str, seed: int) -> torch.Tensor:
+    """Returns the weight with a factor on each row and on each block, so that a misplaced scale shows."""
+    (rows, columns), bits = weight.shape, Seeded("uneven", seed, module)
+    by_row, by_block = (
+        1 + bits.uniform(shape, torch.float32, bound=0.3) for shape in ((rows, 1), (rows // _BLOCK, columns // _BLOCK))
     )
+    whole = _FUSED_APART.get(module.rpartition(".")[2], 1)
     return (weight * whole * by_row * by_block.kron(torch.ones(_BLOCK, _BLOCK))).to(weight.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -106,8 +106,16 @@ def run_reference(
             with quantizing(quantizers, other_way):
                 trace = run(feed)
             quantized.append({site: rows for site, rows in trace.items() if _differs(rows, precise[site])})
-    again = partial(run_reference, folder, script, device, dtype, fp8_cache=fp8_cache)
-    return Reference(rounded, precise, quantized, feed, again)
+    return Reference(rounded, precise, quantized, feed, partial(_run_again, folder, script, device, dtype, fp8_cache))
+
+
+def _run_again(
+    folder: Path, script: Script, device: str, dtype: torch.dtype, fp8_cache: bool, unfed: Collection[str]
+) -> Reference:
+    with suppress(torch.OutOfMemoryError):  # by now the engine has its own copy of the model on the GPU
+        return run_reference(folder, script, device, dtype, unfed, fp8_cache)
+    torch.cuda.empty_cache()
+    return run_reference(folder, script, "cpu", dtype, unfed, fp8_cache)
 
 
 def _differs(rows: Rows, precise: Rows) -> bool:
