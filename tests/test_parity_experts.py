@@ -1,12 +1,14 @@
 """Parity of mixtures of experts and of other families, with transformers on both sides."""
 
+import re
+
 import pytest
 import torch
 
 from other_side import SCRIPT, failing_layers, held_against
 from samebits.models.parity.judging import first_parting
 from samebits.models.parity.reference import load_reference, run_reference
-from samebits.models.parity.routing import without_near_ties
+from samebits.models.parity.routing import steered
 from samebits.models.parity.trace import Rows
 from samebits.models.saving import save_seeded_decoder
 from samebits.models.seeded_checkpoints import FAMILIES
@@ -52,17 +54,20 @@ def test_the_sites_are_found_whatever_the_names(model_type, tmp_path):
     assert sorted(outcomes[1].facts["sites"]) == sorted(SITES[model_type].split())
 
 
-def test_two_swapped_experts_are_named(sharing):
-    chosen = sharing[1].rounded["layers.1.mlp.routing"].values.sum(dim=0)
-    pair = sorted(chosen.where(chosen > 0, torch.inf).argsort()[:2].tolist())
+def test_two_swapped_experts_are_named_though_the_text_reaches_neither(tmp_path):
+    reference, model = saved("mixtral", tmp_path, num_local_experts=48, intermediate_size=32)
+    pair = (reference.feed["layers.1.mlp.routing"].values.sum(dim=0) == 0).nonzero().flatten()[[0, -1]].tolist()
+    for stack in model.model.layers[1].mlp.experts.parameters():
+        stack[pair] = stack[pair[::-1]]
+    outcomes = held_against(reference, model)
+    assert (failing_layers(outcomes), first_parting(outcomes)) == (["layers.1"], "layers.1.mlp.experts")
+    assert all(re.search(rf"go to expert .*\b{expert}\b", outcomes[1].message) for expert in pair)
 
-    def swap(block):
-        for stack in (block.experts.gate_up_proj, block.experts.down_proj):
-            stack[pair] = stack[pair[::-1]]
 
-    site, message = with_fault(sharing, swap)
-    assert site == "layers.1.mlp.experts"
-    assert f"expert {pair[0]} or {pair[1]}" in message
+def test_an_expert_that_no_token_reaches_is_not_passed(tmp_path):
+    outcomes = held_against(*saved("mixtral", tmp_path, num_local_experts=80, intermediate_size=8, num_hidden_layers=1))
+    assert outcomes[0].status == "not-run"
+    assert "no token went to expert" in outcomes[0].message
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,7 @@ def test_a_near_tie_is_counted_and_followed(tmp_path):
 def test_lifted_logits_have_no_tie_in_the_models_dtype():
     places, chosen = torch.tensor([[0, 0]]), torch.tensor([[0.0, 1, 0, 1]])
     trace = {"mlp.router": Rows(places, torch.tensor([[-3.0, -3.0, -7.0, 0.001]])), "mlp.routing": Rows(places, chosen)}
-    lifted = without_near_ties(trace, torch.bfloat16)["mlp.router"].values[0]
+    lifted = steered(trace, torch.bfloat16)["mlp.router"].values[0]
     assert lifted[1] > lifted[0] == -3
 
 

@@ -11,6 +11,7 @@ import torch
 from samebits.core.bits.compare import find_difference
 from samebits.core.bits.difference import Difference, picture_facts
 from samebits.core.bits.error_figures import NOT_FINITE
+from samebits.core.errors import some_of
 from samebits.core.verdict import Outcome, Status
 from samebits.models.parity.reference import Reference
 from samebits.models.parity.rounding import SiteError
@@ -94,15 +95,12 @@ def _judge_values(site: str, values: torch.Tensor, reference: Reference) -> _Fin
 
 
 def _suspected_experts(goes_to: torch.Tensor, is_wrong: torch.Tensor) -> list[str]:
-    """Returns a line that names the fewest experts that account for the wrong tokens, if some tokens are right."""
-    suspects, unexplained = [], is_wrong.clone()
-    never_right = ~goes_to[~is_wrong].any(dim=0)
-    while not is_wrong.all() and (counts := goes_to[unexplained].sum(dim=0) * never_right).any():
-        suspects.append(int(counts.argmax()))
-        unexplained &= ~goes_to[:, suspects[-1]]
-    if not suspects or unexplained.any():
+    """Returns a line that names the experts whose tokens are all wrong, if they account for every wrong token."""
+    never_right = goes_to.any(dim=0) & ~goes_to[~is_wrong].any(dim=0)
+    if is_wrong.all() or not is_wrong.any() or not goes_to[is_wrong][:, never_right].any(dim=1).all():
         return []
-    return [f"the wrong tokens are those that go to expert {' or '.join(map(str, sorted(suspects)))}"]
+    suspects = never_right.nonzero().flatten().tolist()
+    return [f"the wrong tokens are those that go to expert {' or '.join(map(str, suspects))}"]
 
 
 def _judge_routing(site: str, values: torch.Tensor, reference: Reference) -> _Finding:
@@ -118,7 +116,7 @@ def _judge_routing(site: str, values: torch.Tensor, reference: Reference) -> _Fi
 
 
 def _account_for_routing(outcome: Outcome, prefix: str, actual: Trace, reference: Reference) -> None:
-    """Counts a layer's near-ties. Where they could not be followed, the experts have not been tested."""
+    """Counts a layer's near-ties. It is not tested if they could not be followed, or if an expert stayed idle."""
     rounded, precise = (trace.get(prefix + ROUTING) for trace in (reference.rounded, reference.precise))
     if outcome.facts.get("parts_at") not in (None, prefix + ROUTING, prefix + EXPERTS):
         return
@@ -126,9 +124,12 @@ def _account_for_routing(outcome: Outcome, prefix: str, actual: Trace, reference
         _leave_untested(outcome, "the router's logits cannot be reached, so a near-tie cannot be told from a fault")
     elif (rounded.values != precise.values).any():
         _leave_untested(outcome, "the reference's own choice of experts depends on its precision")
-    elif outcome.status is Status.PASS and (own := actual.get(prefix + OWN_ROUTING)):
-        # The logits are within rounding, and the reference's gave the reference's experts.
-        outcome.facts["near_ties"] = int((own.values[own.find(rounded.places)] != rounded.values).any(dim=1).sum())
+    elif outcome.status is Status.PASS:
+        if (own := actual.get(prefix + OWN_ROUTING)) and (theirs := reference.feed.get(prefix + ROUTING)):
+            # Both were chosen before the logits were steered. Those are within rounding, and the router is sound.
+            outcome.facts["near_ties"] = int((own.values[own.find(theirs.places)] != theirs.values).any(dim=1).sum())
+        if idle := [str(expert) for expert in (rounded.values.sum(dim=0) == 0).nonzero().flatten().tolist()]:
+            _leave_untested(outcome, f"no token went to expert {some_of(idle)}: more --tokens would reach more of them")
 
 
 def _leave_untested(outcome: Outcome, reason: str) -> None:

@@ -22,7 +22,7 @@ from samebits.models.looped import LoopedModel
 from samebits.models.parity.activations import NoReference
 from samebits.models.parity.quantizing import quantizers_of, quantizing
 from samebits.models.parity.recorder import Recorder
-from samebits.models.parity.routing import ROUTER, without_near_ties
+from samebits.models.parity.routing import ROUTER, steered
 from samebits.models.parity.taps import LOGITS, tapped
 from samebits.models.parity.trace import Rows, Trace
 from samebits.models.pretrained import load_causal_model
@@ -92,7 +92,7 @@ def run_reference(
         return _run(model, script, device, Recorder(feed))
 
     rounded = run()
-    feed = {site: rows for site, rows in without_near_ties(rounded, dtype).items() if site not in unfed}
+    feed = {site: rows for site, rows in steered(rounded, dtype).items() if site not in unfed}
     if any(site.endswith(ROUTER) for site in rounded):
         # Some routers of transformers work in float32, and an engine's need not.
         rounded = {

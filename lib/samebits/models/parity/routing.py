@@ -1,4 +1,4 @@
-"""The sites of a mixture of experts, and how both sides are made to choose the same experts at a near-tie."""
+"""The sites of a mixture of experts, and the logits that make both sides choose the same experts."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ ROUTER = "mlp.router"  # its logits
 ROUTING = "mlp.routing"  # 1 for each expert that a token goes to, and 0 for the others
 OWN_ROUTING = "mlp.own_routing"  # the same, as it would have been had the logits not been overwritten
 EXPERTS = "mlp.experts"  # the sum of the routed experts and of any shared one
+_DECISIVE_LOGIT = 5.0
 At = Callable[[str, torch.Tensor], None]
 
 
@@ -85,14 +86,24 @@ class _RouterTaps(TorchFunctionMode):
             self._at(site, (chosen.long()[..., None] == experts).sum(dim=-2).float())
 
 
-def without_near_ties(trace: Trace, dtype: torch.dtype) -> Trace:
-    """Returns the trace with every router's logits in `dtype`, and with those of the chosen experts a little higher.
+def steered(trace: Trace, dtype: torch.dtype) -> Trace:
+    """Returns the trace with routers' logits, in `dtype`, that have no near-tie and that reach every expert.
 
     Any sound router that is fed these chooses the same experts, however it breaks ties, and even inside a fused kernel.
     """
     margin, changed = max(2 * torch.finfo(dtype).eps, 2**-16), dict(trace)
     for site, logits in trace.items():
         if site.endswith(ROUTER) and (routing := trace.get(site.removesuffix(ROUTER) + ROUTING)):
-            lift = margin * logits.values.abs().amax(dim=1, keepdim=True)
-            changed[site] = Rows(logits.places, (logits.values.float() + lift * routing.values).to(dtype))
+            lifted = logits.values.float() + margin * logits.values.abs().amax(dim=1, keepdim=True) * routing.values
+            _send_on_a_tour(lifted, int(routing.values[0].sum()))
+            changed[site] = Rows(logits.places, lifted.to(dtype))
     return changed
+
+
+def _send_on_a_tour(logits: torch.Tensor, top_k: int) -> None:
+    """Makes the last tokens go to all the experts in turn, since a short text leaves many of them idle."""
+    tokens, experts = logits.shape
+    count = min(-(-experts // top_k), 3 * tokens // 4)
+    touring, turns = logits[tokens - count :], torch.arange(count * top_k).view(count, top_k) % experts
+    # After a sigmoid these are near 0 and near 1, which outweighs a router's bias.
+    touring.sub_(touring.amax(dim=1, keepdim=True) + _DECISIVE_LOGIT).scatter_(1, turns, _DECISIVE_LOGIT)
