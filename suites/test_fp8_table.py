@@ -89,6 +89,19 @@ def test_the_layer_joins_hash_lookup_and_scale(device, layer_and_answer):
         assert_same_but_for_nan_payloads(layer(*batch), answer(*batch))
 
 
+def test_repeated_shapes_follow_new_values_and_refuse_bad_ones(device, layer_and_answer):
+    layer, answer = layer_and_answer
+    batches = [sample_requests(CONFIG, 5, device, label) for label in range(6)]
+    batches[2] = tuple(tensor.int() for tensor in batches[2])
+    batches[4] = tuple(torch.stack([tensor, tensor + 1], dim=-1)[..., 0] for tensor in batches[4])
+    for batch, rows in [(batch, layer(*batch)) for batch in batches]:
+        assert_same_but_for_nan_payloads(rows, answer(*batch))
+    tokens, starts, context = batches[-1]
+    with pytest.raises(InputError, match="outside the vocabulary"):
+        layer(tokens - CONFIG.vocab_size, starts, context)
+    assert_same_but_for_nan_payloads(layer(tokens, starts, context), answer(tokens, starts, context))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_graph_replay_follows_new_tokens_and_ignores_padding(layer_and_answer, compiled, record):

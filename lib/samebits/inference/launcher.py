@@ -5,7 +5,8 @@ Triton examines every argument at each launch to choose a compiled kernel, which
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,3 +33,11 @@ class Launcher:
             return
         with torch.cuda.device(gpu):
             self._compiled[key, gpu] = self._kernel[grid](*arguments, **options)
+
+    def bound(self, key: Hashable, gpu: int, grid: tuple[int, int, int]) -> Callable[..., None]:
+        """Returns the quickest launch of a kernel that has been launched under this key, on the current stream.
+
+        `gpu` must be current whenever it is called. Tensors may be given as addresses. Triton's hooks do not run.
+        """
+        compiled = self._compiled[key, gpu]
+        return partial(compiled.run, *grid, raw_stream(gpu), compiled.function, compiled.packed_metadata, *[None] * 3)

@@ -17,8 +17,9 @@ import torch
 from torch import nn
 
 from samebits.core.errors import InputError
+from samebits.inference.launcher import raw_stream
 from samebits.inference.table.config import NGramConfig
-from samebits.inference.table.fp8 import Fp8Table, IdOutOfRange, Locate
+from samebits.inference.table.fp8 import Fp8Table, IdOutOfRange, Locate, Staging
 from samebits.inference.table.hashing import explain_bad_values, require_batch, unchecked_ids
 
 EagerBreak = Callable[[Callable[..., None]], Callable[..., Any]]
@@ -51,6 +52,8 @@ class NGramEmbedding(nn.Module):
         self.config, self.table, self.dtype = config, table, dtype
         self._in_a_break = eager_break(_HostStep.run)
         self._staging: tuple[torch.Tensor, torch.Tensor] | None = None
+        # For the last kind of batch. A call takes it out while it works, so that no other thread has its buffers.
+        self._prepared: dict[object, tuple[Callable[..., None], Staging, torch.device]] = {}
         self._number = next(_numbers)
         _layers[self._number] = self
 
@@ -61,18 +64,34 @@ class NGramEmbedding(nn.Module):
 
     def rows(self, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
         """Returns the stored rows [tokens, heads, width], without dequantizing them."""
-        require_batch(self.config, tokens, starts, context)
         try:
+            # Decoding repeats one kind of batch, and for a few tokens Python's share is most of the time.
+            kind = _kind_of(tokens, starts, context)
+            if prepared := self._prepared.pop(kind, None):
+                hash_batch, staging, gpu = prepared
+                hash_batch(tokens, starts, context)
+                rows = self.table.rows_through(staging, gpu)
+                self._prepared[kind] = prepared
+                return rows
+            require_batch(self.config, tokens, starts, context)
             if not tokens.is_cuda or not tokens.numel():
                 return self.table(unchecked_ids(self.config, tokens, starts, context))
-            from samebits.inference.table.hash_kernel import hash_into
+            from samebits.inference.table.hash_kernel import hash_again, hash_into
 
             locate, gpu = partial(hash_into, self.config, tokens, starts, context), tokens.device
             shape = (tokens.shape[0], self.config.heads)
             if torch.cuda.is_current_stream_capturing():
                 return self._captured_lookup(locate, shape, gpu)
             self._reserve(math.prod(shape), gpu)
-            return self.table.rows_on_gpu(locate, shape, gpu)
+            if kind is None:
+                return self.table.rows_on_gpu(locate, shape, gpu)
+            staging, placement = Staging.of(shape, self.table.width, self.table.dtype, gpu), self.table.placement(gpu)
+            locate(placement, staging.offsets)
+            rows = self.table.rows_through(staging, gpu)
+            self._prepared.clear()
+            hash_batch = hash_again(self.config, tokens, starts, context, placement, staging.offsets)
+            self._prepared[kind] = hash_batch, staging, gpu
+            return rows
         except IdOutOfRange:
             raise InputError(explain_bad_values(self.config, tokens, starts, context)) from None
 
@@ -99,6 +118,21 @@ class NGramEmbedding(nn.Module):
         self._in_a_break(step)
         step.captured = True
         return upload(rows, gpu).view(self.table.dtype).view(*shape, self.table.width)
+
+
+def _kind_of(tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor) -> tuple[object, ...] | None:
+    """Returns all that an eager lookup of this batch depends on, but for its values.
+
+    It is None unless the batch lies contiguous on the current GPU, and no graph is being captured.
+    """
+    if not (type(tokens) is type(starts) is type(context) is torch.Tensor and tokens.is_cuda):
+        return None
+    gpu = torch.cuda.current_device()
+    is_here = gpu == tokens.get_device() == starts.get_device() == context.get_device()
+    is_contiguous = tokens.is_contiguous() and starts.is_contiguous() and context.is_contiguous()
+    if not is_here or not is_contiguous or torch.cuda.is_current_stream_capturing():
+        return None
+    return gpu, raw_stream(gpu), tokens.shape, starts.shape, context.shape, tokens.dtype, starts.dtype, context.dtype
 
 
 class _HostStep:

@@ -113,10 +113,14 @@ class Fp8Table:
         key = (shape, gpu, raw_stream(gpu.index))
         staging = self._spare_staging.pop(key, None) or Staging.of(shape, self.width, self.dtype, gpu)
         locate(self.placement(gpu), staging.offsets)
-        self.gather(*staging.arrays, staging.stream)
-        rows = staging.rows.to(gpu, non_blocking=True)
+        rows = self.rows_through(staging, gpu)
         self._spare_staging = {key: staging}
         return rows
+
+    def rows_through(self, staging: Staging, gpu: torch.device) -> torch.Tensor:
+        """Returns the rows on the GPU, once the staging's stream has written their offsets."""
+        self.gather(*staging.arrays, staging.stream)
+        return staging.rows.to(gpu, non_blocking=True)
 
     def _locate(self, ids: np.ndarray) -> np.ndarray:
         offsets = ids * self.row_bytes + self._shift_of_shard.take(ids // self._rows_per_shard, mode="clip")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from functools import cache
 
 import torch
@@ -85,12 +86,29 @@ def hash_into(
     placement: torch.Tensor | None, out: torch.Tensor,
 ) -> None:  # fmt: skip
     """Writes the ids to `out`. Given a table's `placement`, it writes their byte offsets, which saves a launch."""
+    where, sizes = _plan(config, tokens, starts, context, placement)
+    batch = tokens.contiguous(), starts.contiguous(), context.contiguous()
+    _launch(*where, *batch, _constants(config, tokens.device), placement, out, *sizes)
+
+
+def hash_again(
+    config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor,
+    placement: torch.Tensor, out: torch.Tensor,
+) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]:  # fmt: skip
+    """Returns a quicker `hash_into`, after one such call. It takes contiguous batches of the same shapes and dtypes."""
+    where, sizes = _plan(config, tokens, starts, context, placement)
+    launch = _launch.bound(*where)
+    rest = *(tensor.data_ptr() for tensor in (_constants(config, tokens.device), placement, out)), *sizes
+    return lambda tokens, starts, context: launch(tokens.data_ptr(), starts.data_ptr(), context.data_ptr(), *rest)
+
+
+def _plan(
+    config: NGramConfig, tokens: torch.Tensor, starts: torch.Tensor, context: torch.Tensor,
+    placement: torch.Tensor | None,
+) -> tuple[tuple[Hashable, int, tuple[int, int, int]], tuple[int, ...]]:  # fmt: skip
+    """Returns the launch's key, GPU and grid, and the kernel's arguments from `count` on."""
     count, columns = tokens.shape[0], 1 << (config.heads - 1).bit_length()
     per_program = max(2, _IDS_PER_PROGRAM // columns)
     shape = (config.ngram_size, config.heads_per_ngram, per_program, columns)
-    _launch(
-        (tokens.dtype, starts.dtype, context.dtype, shape, placement is None, count >> 31),
-        tokens.get_device(), (-(-count // per_program), 1, 1),
-        tokens.contiguous(), starts.contiguous(), context.contiguous(), _constants(config, tokens.device), placement,
-        out, count, context.shape[0], *shape,
-    )  # fmt: skip
+    key = (tokens.dtype, starts.dtype, context.dtype, shape, placement is None, count >> 31)
+    return (key, tokens.get_device(), (-(-count // per_program), 1, 1)), (count, context.shape[0], *shape)
