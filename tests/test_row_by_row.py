@@ -195,6 +195,17 @@ def test_a_filter_that_walks_down_the_tokens_passes():
     assert facts["conventions"] == {f"ties at {cut} in float32": ["the lowest ids stay"] for cut in ("top_k", "top_p")}
 
 
+def test_what_a_kernel_leaves_in_an_argument_that_it_may_overwrite_is_not_its_result():
+    def in_place_for_one_row(gate, up):
+        result = torch.nn.functional.silu(gate) * up
+        return gate.copy_(result) if len(gate) == 1 else result
+
+    options = {"mutates": (0,), "claims": {"batch-invariant"}, "sizes": {"K": 8}, "max_rows": 3}
+    subject = contracts.gated_activation(in_place_for_one_row, **options)
+    outcome = samebits.check(subject, "cpu", case="batch-invariant").checks["batch-invariant"]
+    assert outcome.status == "pass", outcome.message
+
+
 @pytest.mark.parametrize(
     ("subject", "words"),
     [

@@ -16,6 +16,7 @@ from samebits.core.bits.difference import Mismatch
 from samebits.core.bits.trees import leaves, map_leaves, named_tensors
 from samebits.core.errors import shortage
 from samebits.harness import made_up
+from samebits.harness.answers.base import specified
 from samebits.harness.fences import Fences
 from samebits.harness.findings import Findings, summary_of
 from samebits.harness.scenario import Case, Function, Inputs, Scenario
@@ -169,16 +170,17 @@ class Rig:
             yield Case(spiked), True
 
     @cached_property
-    def _erasers(self) -> list[Callable[[torch.Tensor], torch.Tensor]]:
-        answer = self.scenario.draw(1).answer
-        return [] if answer is None else answer.erasers
+    def _example(self) -> Case:
+        return self.scenario.draw(1)
 
     def difference(self, actual: Snapshot, expected: Snapshot, made_up: bool = False) -> Mismatch | str | None:
         """Returns how two calls' outputs differ, apart from what the scenario's answers permit."""
         if first_difference(actual, expected) is None:
             return None
+        actual, expected = (specified(side, self._example, self) for side in (actual, expected))
+        erasers = [] if self._example.answer is None else self._example.answer.erasers
         # Made-up inputs may overflow, and nobody promises the payload of the NaN that follows.
-        return first_difference(actual, expected, *self._erasers, *[one_nan] * made_up)
+        return first_difference(actual, expected, *erasers, *[one_nan] * made_up)
 
     def require_same(self, actual: Snapshot, expected: Snapshot, complaint: str, made_up: bool = False) -> None:
         if difference := self.difference(actual, expected, made_up):
