@@ -63,6 +63,15 @@ LISTED: dict[str, tuple[int, Callable[[], samebits.Subject]]] = {
     "experts": (GEMM_SECONDS, lambda: contracts.experts(one_expert_at_a_time)),
     "experts-fp8": (GEMM_SECONDS, lambda: contracts.experts(one_expert_at_a_time, "fp8-block")),
     "int4_linear": (GEMM_SECONDS, lambda: adapter("torch", "dense_linear")),
+    "int4_linear-zero-points": (
+        GEMM_SECONDS,
+        lambda: contracts.int4_linear(sound_kernel("scaled", "w4a8"), (128,), zero_points=True, quantizes_to="fp8-row"),
+    ),
+    "scaled_linear": (GEMM_SECONDS, lambda: contracts.scaled_linear(sound_kernel("scaled", "dequantized_operands"))),
+    "scaled_linear-nvfp4": (
+        GEMM_SECONDS,
+        lambda: contracts.scaled_linear(sound_kernel("scaled", "dequantized_operands"), "nvfp4", "nvfp4"),
+    ),
 }
 
 

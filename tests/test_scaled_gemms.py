@@ -175,6 +175,9 @@ SCALINGS = {
     "after the sum is rounded": lambda x, w: (
         F.linear(x.values.float(), w.values.float()).bfloat16() * x.scales * w.scales.T
     ),
+    "after the sum, rounding between the two scales": lambda x, w: (
+        F.linear(dense(x), w.values.float()).bfloat16() * w.scales.T
+    ),
     "before the sum, rounding the weight": lambda x, w: F.linear(dense(x), dense(w, BF16)),
     "before the sum, rounding both operands": lambda x, w: F.linear(dense(x, BF16), dense(w, BF16)),
     "in another way": lambda x, w: F.linear(dense(x, BF16), dense(w)),

@@ -20,6 +20,7 @@ from samebits.harness.scenario import Argument, Function, NamedCases
 _LARGE_N = (1025, 2049, 4096, 4097, 8193, 28672, 32769, 65537)
 _LARGE_K = (1023, 2048, 2049, 4095, 4096, 4097, 5632, 8192, 8193, 11008, 14336, 16385, 28672)
 _USUAL_TILE = 128
+_LEAST_MEASURED = 64  # N and K; smaller problems have too few outputs to tell roundings apart
 # Projections of Ouro-1.4B and of an 8B Llama.
 _REAL_SHAPES = [
     {"N": n, "K": k, "gpu_only": (n, k) not in ((2048, 2048), (2048, 5632), (11264, 2048))}
@@ -97,9 +98,11 @@ def _special_cases(problem: Problem) -> NamedCases:
     rows = problem.nearest_rows(problem.K)
     if kind in (Kind.ONE_HOT, Kind.MANTISSA) and problem.K <= 513 and rows not in problem.rows and problem.N <= 1025:
         yield f"rows={rows}", partial(problem.recipe.draw, problem, rows, problem.bits(rows, ""))
-    if not is_small or min(problem.N, problem.K) < 64:
+    if kind == Kind.TIES and problem.K >= _LEAST_MEASURED:
+        yield from arithmetic.ladder(problem)
+    if min(problem.N, problem.K) < _LEAST_MEASURED:
         return
-    for rows in sorted({problem.nearest_rows(4), problem.nearest_rows(129)}) if kind == Kind.ONE_HOT else ():
+    for rows in sorted({*map(problem.nearest_rows, (4, 129) if is_small else (4,))}) if kind == Kind.ONE_HOT else ():
         yield f"rows={rows}-full", partial(arithmetic.full_products, problem, rows, problem.bits(rows, "full"))
     if kind == Kind.TIES and torch.float16 not in (gemm.dtype, gemm.scale_dtype) and not gemm.quantizes:
         for what in ("results", "activations"):

@@ -28,13 +28,13 @@ from samebits.core.bits.seeded import Seeded, powers_of_two, significant_bits
 from samebits.harness.answers import Answer, Between, Exact, OneOf
 from samebits.harness.answers.base import Objections, specified
 from samebits.harness.answers.exact import rounded_once
+from samebits.harness.findings import Findings
 from samebits.harness.problem import Problem
 from samebits.harness.rig import Rig
-from samebits.harness.scenario import Case
+from samebits.harness.scenario import Case, NamedCases
 from samebits.harness.values import Snapshot
 
 Tensor = torch.Tensor
-Conventions = dict[str, list[str]]
 _FLOAT32_BITS = significant_bits(torch.float32)
 _BINADES_OF_E4M3 = 14  # between its normal powers of two
 _LONG_K = 8192  # from here on, a sum that stays narrow over half of K is taken to stay so over all of it
@@ -44,14 +44,14 @@ _MISFITS = 0.01  # the share of outputs that may miss a way of scaling, through 
 
 @dataclass(frozen=True)
 class _Measured(Answer):
-    """The outputs must meet `demand`. `note(y, conventions)` then records what they show."""
+    """The outputs must meet `demand`. `note(y, findings)` then records what they show."""
 
     demand: Answer
-    note: Callable[[Tensor, Conventions], None]
+    note: Callable[[Tensor, Findings], None]
 
     def objections(self, actual: Snapshot, case: Case, rig: Rig) -> Objections:
         if not (objections := self.demand.objections(actual, case, rig)):
-            self.note(next(iter(specified(actual, case, rig).values())).cpu(), rig.findings.conventions)
+            self.note(next(iter(specified(actual, case, rig).values())).cpu(), rig.findings)
         return objections
 
 
@@ -65,20 +65,43 @@ def ties(problem: Problem, rows: int, bits: Seeded) -> Case:
 
     Up to the bits that every kernel must keep, it has to. Beyond them, it measures the accumulator.
     """
-    gemm, form = problem.gemm, problem.gemm.activations
-    in_scales = form is not None and form.dtype is not FP8  # FP4 has no range, so each term takes a block
-    large, small = exponents_of_two_sizes(gemm.weights)
-    tie, deepest = _tie_and_deepest(gemm)
+    (tie, deepest), slots = _tie_and_deepest(problem.gemm), max(3, problem.K // _slot_width(problem.gemm))
     turns = (torch.arange(rows) + bits.integers(0, 3, ())) % 4
     depths = bits.integers(tie, deepest, (rows,)).masked_fill(turns == 1, deepest)
-    depths[turns % 2 == 0] = max(tie, gemm.least_sum_bits - 1)
-    width = form.block[1] if in_scales else 2
-    if (slots := problem.K // width) < 3:
-        columns, exponents = torch.zeros(rows, 1, dtype=torch.int64), torch.zeros(rows, 1, dtype=torch.int64)
-    else:
-        columns = _three_columns(slots, width, in_scales, turns == 1, bits)
-        exponents = torch.stack([0 * depths, large - small - tie + 0 * depths, large - small - depths], dim=1)
-        exponents -= exponents.amax(dim=1, keepdim=True)
+    depths[turns % 2 == 0] = max(tie, problem.gemm.least_sum_bits - 1)
+    first = bits.integers(0, slots - 2, (rows,)).masked_fill(turns == 1, 0)
+    distances = bits.integers(0, slots, (rows,)) >> bits.integers(0, slots.bit_length(), (rows,))
+    third = (first + 2 + distances % (slots - 2)).remainder(slots).masked_fill(turns == 1, slots - 1)
+    return _three_terms(problem, depths, first, third, bits)
+
+
+def ladder(problem: Problem) -> NamedCases:
+    """Yields ties with every p side by side, and with the greatest p at every power of two along K."""
+    (tie, deepest), slots = _tie_and_deepest(problem.gemm), problem.K // _slot_width(problem.gemm)
+    rungs = [(depth, 2) for depth in range(tie, deepest + 1)]
+    rungs += [(deepest, 2**power) for power in range(2, (slots - 1).bit_length())]
+    rows = problem.nearest_rows(len(rungs))
+    for start in range(0, len(rungs), rows):
+        depths, third = torch.tensor(rungs)[torch.arange(start, start + rows) % len(rungs)].T
+        draw = partial(_three_terms, problem, depths, torch.zeros_like(third), third, problem.bits("ladder", start))
+        yield f"rows={rows}-ladder{start}", draw
+
+
+def _slot_width(gemm: Gemm) -> int:
+    """Returns how many columns a term takes: an even and an odd one, or in FP4, which has no range, a whole block."""
+    return gemm.activations.block[1] if gemm.activations and gemm.activations.dtype is not FP8 else 2
+
+
+def _three_terms(problem: Problem, depths: Tensor, first: Tensor, third: Tensor, bits: Seeded) -> Case:
+    """Returns a row for each p in `depths`, with its first and its third term in these slots."""
+    gemm, rows, width = problem.gemm, len(depths), _slot_width(problem.gemm)
+    in_scales, (large, small) = width > 2, exponents_of_two_sizes(gemm.weights)
+    columns = torch.stack([first, first + in_scales, third], dim=1) * width + torch.tensor([0, 1, 1])
+    below = torch.stack([torch.zeros_like(depths), torch.full_like(depths, _tie_and_deepest(gemm)[0]), depths], dim=1)
+    exponents = torch.tensor([0, large - small, large - small]) - below  # the odd columns have the small weights
+    if problem.K // width < 3:
+        columns, exponents = torch.zeros_like(columns[:, :1]), exponents[:, :1]
+    exponents = exponents - exponents.amax(dim=1, keepdim=True)
     signs = column_signs(problem)[columns] * bits.signs((rows, 1))
     scale_exponents = torch.full(scale_blocks(problem, rows), -2)
     if in_scales:
@@ -106,35 +129,27 @@ def _tie_and_deepest(gemm: Gemm) -> tuple[int, int]:
     return tie, _BINADES_OF_E4M3 + large - small if form and form.dtype is FP8 else _FLOAT32_BITS - 1
 
 
-def _three_columns(slots: int, width: int, in_scales: bool, is_far: Tensor, bits: Seeded) -> Tensor:
-    """Returns [rows, 3]: an even column, an odd one beside it, and an odd one at any distance."""
-    first = bits.integers(0, slots - 2, is_far.shape).masked_fill(is_far, 0)
-    distances = bits.integers(0, slots, is_far.shape) >> bits.integers(0, slots.bit_length(), is_far.shape)
-    third = (first + 2 + distances % (slots - 2)).remainder(slots).masked_fill(is_far, slots - 1)
-    return torch.stack([first, first + in_scales, third], dim=1) * width + torch.tensor([0, 1, 1])
-
-
 def _note_accumulator(
-    problem: Problem, expected: Tensor, depths: Tensor, columns: Tensor, y: Tensor, conventions: Conventions
+    problem: Problem, expected: Tensor, depths: Tensor, columns: Tensor, y: Tensor, findings: Findings
 ) -> None:
     tie, deepest = _tie_and_deepest(problem.gemm)
     is_lost = (y != expected).any(dim=1)
     if not is_lost.any():
         if deepest in depths:
-            conventions.setdefault("accumulator", [f"at least {deepest + 1} bits"])
+            findings.conventions.setdefault("accumulator", [f"at least {deepest + 1} bits"])
         return
     widths = [name for count in range(_FLOAT32_BITS, 7, -1) for name in (f"{count} bits", f"at most {count} bits")]
     kept = int(depths[is_lost].min())
-    _keep_the_later(conventions, "accumulator", widths, f"{'at most ' * (kept == tie)}{kept} bits")
+    _keep_the_later(findings, "accumulator", widths, f"{'at most ' * (kept == tie)}{kept} bits")
     first, _, third = columns[is_lost].T
-    is_all = problem.K >= _LONG_K and (first - third).abs().max() >= problem.K // 2
-    span = _SPANS[-1 if is_all else int((first ^ third).max()).bit_length()]
-    _keep_the_later(conventions, "span of the accumulator", _SPANS, span)
+    distance = int((first - third).abs().max())
+    span = _SPANS[-1 if problem.K >= _LONG_K and distance >= problem.K // 2 else distance.bit_length()]
+    _keep_the_later(findings, "span of the accumulator", _SPANS, span)
 
 
-def _keep_the_later(conventions: Conventions, question: str, order: Sequence[str], name: str) -> None:
-    so_far = [earlier for earlier in conventions.get(question, ()) if earlier in order]
-    conventions[question] = [max([name, *so_far], key=order.index)]
+def _keep_the_later(findings: Findings, question: str, order: Sequence[str], name: str) -> None:
+    so_far = [earlier for earlier in findings.conventions.get(question, ()) if earlier in order]
+    findings.conventions[question] = [max([name, *so_far], key=order.index)]
 
 
 def subnormals(problem: Problem, what: str, bits: Seeded) -> Case:
@@ -157,18 +172,22 @@ def full_products(problem: Problem, rows: int, bits: Seeded) -> Case:
     x, columns, entries, x_scales = _full_entries(problem, rows, bits)
     outputs, entries = torch.arange(problem.N), entries[:, :, None]
     weights, scales = weight.at(outputs, columns[:, :, None]), weight.scales_at(outputs, columns[:, :1])
-    precise, outer = (weights * entries).sum(dim=1), x_scales * _outermost(weight, scales)
+    precise, weight_scales = (weights * entries).sum(dim=1), _outermost(weight, scales)
 
     def rounded(values: Tensor) -> Tensor:
         return rounded_once(values, gemm.dtype).double()
 
-    unscaled = rounded(precise / outer)
+    def rounded_before(last_scales: Tensor | float) -> Tensor:
+        unscaled = rounded(precise / last_scales)
+        return (unscaled * last_scales).where(unscaled.isfinite(), precise)
+
     ways = {
         "after the sum": precise,
-        "after the sum is rounded": (unscaled * outer).where(unscaled.isfinite(), precise),
+        "after the sum is rounded": rounded_before(x_scales * weight_scales),
         "before the sum, rounding the weight": (rounded(weights) * entries).sum(dim=1),
     }
     if gemm.takes_scaled:
+        ways["after the sum, rounding between the two scales"] = rounded_before(weight_scales)
         ways["before the sum, rounding both operands"] = (rounded(weights) * rounded(entries)).sum(dim=1)
     # A kernel that takes an offset off integer codes errs in proportion to the scale, even where the code is zero.
     sizes, limits = weights.abs() + scales.abs()[:, None] * (weight.form.dtype is torch.int8), torch.finfo(gemm.dtype)
@@ -206,10 +225,8 @@ def _outermost(matrix: Matrix, scales: Tensor) -> Tensor | float:
     return matrix.global_scale if matrix.form.scales_are_fp8 else scales
 
 
-def _note_scaling(ways: dict[str, Tensor], is_telling: Tensor, y: Tensor, conventions: Conventions) -> None:
+def _note_scaling(ways: dict[str, Tensor], is_telling: Tensor, y: Tensor, findings: Findings) -> None:
     most_misfits = 1 + _MISFITS * int(is_telling.sum())
     fitting = [name for name, values in ways.items() if (y != values)[is_telling].sum() <= most_misfits]
     if len(fitting) < len(ways):
-        fitting = fitting or ["in another way"]
-        so_far = conventions.get("scaling", fitting)
-        conventions["scaling"] = [name for name in so_far if name in fitting] or ["in ways that change with the sizes"]
+        findings.observed("scaling", fitting or ["in another way"], "in ways that change with the sizes")
