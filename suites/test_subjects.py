@@ -2,6 +2,8 @@
 
 import pytest
 
+from samebits.adapters import torch as adapters
+from samebits.core.verdict import OUTSIDE_SCOPE
 from samebits.jobs.suites.shipped import sound_subjects
 
 CASES = [
@@ -17,4 +19,7 @@ CASES = [
 
 @pytest.mark.parametrize(("judge", "check"), CASES)
 def test_passes(judge, check, passes):
+    name, device = judge.assignment.name, judge.assignment.device
+    if judge.assignment.file == "torch" and (reason := getattr(adapters, name).why_outside_scope(device)):
+        pytest.skip(f"{OUTSIDE_SCOPE}torch's {name}: {reason}")
     passes(judge, check)

@@ -17,6 +17,16 @@ from samebits.adapters.vllm.cache import latent_cache_writer as latent_cache_wri
 from samebits.adapters.vllm.cache import latent_fp8_cache_writer as latent_fp8_cache_writer
 from samebits.adapters.vllm.cache import triton_cache_writer as triton_cache_writer
 from samebits.adapters.vllm.cache import triton_fp8_cache_writer as triton_fp8_cache_writer
+from samebits.adapters.vllm.gemm import cutlass_fp8_block as cutlass_fp8_block
+from samebits.adapters.vllm.gemm import cutlass_fp8_row as cutlass_fp8_row
+from samebits.adapters.vllm.gemm import cutlass_fp8_tensor as cutlass_fp8_tensor
+from samebits.adapters.vllm.gemm import cutlass_int8 as cutlass_int8
+from samebits.adapters.vllm.gemm import cutlass_w4a8 as cutlass_w4a8
+from samebits.adapters.vllm.gemm import machete_zero_points as machete_zero_points
+from samebits.adapters.vllm.gemm import triton_fp8_block as triton_fp8_block
+from samebits.adapters.vllm.gemm import triton_fp8_row as triton_fp8_row
+from samebits.adapters.vllm.gemm import triton_int8 as triton_int8
+from samebits.adapters.vllm.gemm import triton_w4a16 as triton_w4a16
 from samebits.adapters.vllm.ngram import our_layer, vllms_layer, whole_layer
 from samebits.engine import VllmCapture, ngram_layer
 from samebits.harness.adapter import Adapter, UpstreamFailure

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
+from samebits.adapters.gpus import why_not_hopper
 from samebits.core.workers import Worker
 from samebits.engine.launch import import_vllm
 from samebits.inference.packed.reference import join_nibbles
@@ -18,9 +19,9 @@ _SECONDS_TO_LOAD = 600
 _CANNOT_LOAD = ("unsupported toolchain", "UnsupportedPtxVersion", "no kernel image", "NoKernelImageForDevice")
 
 
-def _words(codes: torch.Tensor) -> torch.Tensor:
-    """Returns int32 [K / 8, N], low nibble first."""
-    return join_nibbles((codes + 8).to(torch.uint8)).contiguous().view(torch.int32).t()
+def words_of(nibbles: torch.Tensor) -> torch.Tensor:
+    """Returns int32 with eight nibbles of a row in each, the first one lowest."""
+    return join_nibbles(nibbles.to(torch.uint8)).contiguous().flatten().view(torch.int32).view(len(nibbles), -1)
 
 
 def marlin(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> Layer:
@@ -30,7 +31,7 @@ def marlin(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> Layer:
     from vllm.scalar_type import scalar_types
 
     n, k = codes.shape
-    weight = ops.gptq_marlin_repack(_words(codes).contiguous(), k, n, 4)
+    weight = ops.gptq_marlin_repack(words_of(codes + 8).t().contiguous(), k, n, 4)
     tiled = marlin_utils.marlin_permute_scales(scales.t().contiguous(), k, n, group_size)
     workspace = marlin_utils.marlin_make_workspace_new(codes.device)
     return lambda x: ops.marlin_gemm(
@@ -38,14 +39,20 @@ def marlin(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> Layer:
     )
 
 
-def machete(codes: torch.Tensor, scales: torch.Tensor, group_size: int) -> Layer:
+def machete(codes: torch.Tensor, scales: torch.Tensor, group_size: int, zeros: torch.Tensor | None = None) -> Layer:
     import_vllm("cuda")
     from vllm import _custom_ops as ops
     from vllm.scalar_type import scalar_types
 
-    weight = ops.machete_prepack_B(_words(codes), scales.dtype, scalar_types.uint4b8, scales.dtype)
-    by_group = scales.t().contiguous()
-    return lambda x: ops.machete_mm(x, weight, scalar_types.uint4b8, b_group_scales=by_group, b_group_size=group_size)
+    kind = scalar_types.uint4b8 if zeros is None else scalar_types.uint4
+    weight, by_group = (
+        ops.machete_prepack_B(words_of(codes + 8).t(), scales.dtype, kind, scales.dtype),
+        scales.t().contiguous(),
+    )
+    offsets = None if zeros is None else (-scales * (zeros + 8)).t().contiguous()
+    return lambda x: ops.machete_mm(
+        x, weight, kind, b_group_scales=by_group, b_group_zeros=offsets, b_group_size=group_size
+    )
 
 
 @cache
@@ -54,8 +61,8 @@ def why_unloadable(kernel: str) -> str | None:
 
     It is tried in a child, since a kernel that fails to load spoils the next CUDA call of its process.
     """
-    if kernel == "machete" and torch.cuda.get_device_capability()[0] != 9:
-        return "it is built for Hopper GPUs only"
+    if kernel == "machete" and (reason := why_not_hopper("cuda")):
+        return reason
     with Worker(
         lambda _: ["-c", f"from {__name__} import try_loading; try_loading({kernel!r})"], _SECONDS_TO_LOAD
     ) as child:
