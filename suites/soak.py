@@ -3,8 +3,9 @@
 import math
 
 import pytest
+import torch
 
-from samebits.jobs.card.soak import WORK, Soak
+from samebits.jobs.card.soak import Soak
 
 SECONDS_A_STRETCH = 120
 
@@ -26,28 +27,24 @@ def soak(target):
 
 
 def test_planted_bits_are_counted(soak, record):
-    tile = soak.tiles[-1]
-    packed = next(tile.packed.buffers())
-
     def flip():
-        tile.dense[7, 100:116] *= -1
-        packed[3] ^= 8
-        tile.table[5, 9] ^= 1
+        for part in soak.tiles[-1].values():
+            part.held[0].view(torch.uint8).view(-1)[1001] ^= 0x40
 
     flip()
     wrong, _ = soak.run(0)
     flip()
     assert wrong[-1].min() > 0
-    assert wrong[-1, WORK.index("the lookup")] == 1
-    record(fault="soak.flipped_bits", caught_by="soak", case=f"tile {tile.number}")
+    assert wrong[-1, soak.kinds.index("the lookup")] == 1
+    record(fault="soak.flipped_bits", caught_by="soak", case=f"tile {len(soak.tiles) - 1}")
 
 
 def test_no_wrong_byte(soak, seconds, record):
     wrong, totals = soak.run(seconds)
-    record(soak=totals)
+    record(soak=totals, work=soak.kinds)
     if totals["wrong_bytes"]:
         places = [
-            f"{int(wrong[tile, work]):,} from {WORK[work]} in tile {tile}"
+            f"{int(wrong[tile, work]):,} from {soak.kinds[work]} in tile {tile}"
             for tile, work in wrong.nonzero()[:8].tolist()
         ]
         tiles = f"{int(wrong.any(dim=1).sum()):,} of {len(wrong):,} tiles"

@@ -1,21 +1,28 @@
 """The soak counts what goes wrong, and says where."""
 
+import pytest
+
 from commands import samebits
-from samebits.jobs.card.soak import WORK, Soak
+from samebits.jobs.card.soak import Soak
 
 
-def test_a_byte_that_stays_wrong_is_counted_in_every_pass():
-    soak = Soak("cpu", most_bytes=64 << 20)
-    soak.tiles[2].table[1000, 3:5] ^= 16
+@pytest.fixture
+def soak():
+    return Soak("cpu", most_bytes=48 << 20)
+
+
+def test_a_byte_that_stays_wrong_is_counted_in_every_pass(soak):
+    soak.tiles[2]["the lookup"].held[0][1000, 3:5] ^= 16
     wrong, totals = soak.run(0.3)
-    assert wrong.nonzero().tolist() == [[2, WORK.index("the lookup")]]
+    assert wrong.nonzero().tolist() == [[2, soak.kinds.index("the lookup")]]
     assert totals["wrong_bytes"] == 2 * totals["passes"]
 
 
-def test_a_tile_that_holds_another_tiles_bytes_shows():
-    soak = Soak("cpu", most_bytes=64 << 20)
-    soak.tiles[1].dense.copy_(soak.tiles[0].dense)
-    assert soak.run(0)[0].nonzero().tolist() == [[1, WORK.index("the dense GEMM")]]
+def test_a_tile_that_holds_another_tiles_bytes_shows_in_every_kind_of_work(soak):
+    assert soak.kinds == ["the dense GEMM", "the INT4 GEMM", "the FP8 GEMM", "attention", "the lookup"]
+    for kind in soak.kinds:
+        soak.tiles[1][kind].held[0].copy_(soak.tiles[0][kind].held[0])
+    assert soak.run(0)[0].nonzero().tolist() == [[1, kind] for kind in range(5)]
 
 
 def test_the_command(tmp_path):
