@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import py_compile
 import signal
 import subprocess
 import sys
@@ -9,12 +10,14 @@ import tempfile
 import time
 from contextlib import suppress
 from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import psutil
 import pytest
 
 from commands import assert_files_say, environment
+from samebits.core import bytecode
 from samebits.core.workers import Worker
 
 # It starts a child, a daemon in a session of its own and with no environment, and makes a folder that is read-only.
@@ -209,3 +212,23 @@ def test_what_keeps_a_process_from_serving_forks(server, tmp_path, action, is_sh
     program += f"os.environ['OMP_NUM_THREADS'] = '2'\nbefore = unshareable_state()\n{action}\n"
     with fork(server, tmp_path, program + "print(unshareable_state() == before)") as worker:
         assert (worker.wait(), worker.output()) == (0, f"{is_shareable}\n")
+
+
+@pytest.mark.parametrize("has_bytecode", [False, True])
+def test_children_share_bytecode_that_the_libraries_lack_and_none_is_left(tmp_path, monkeypatch, has_bytecode):
+    (package := tmp_path / "torch").mkdir()
+    (package / "__init__.py").touch()
+    if has_bytecode:
+        py_compile.compile(package / "__init__.py")
+    spec, files = PathFinder.find_spec("torch", [str(tmp_path)]), set(tmp_path.rglob("*"))
+    monkeypatch.setattr(bytecode, "find_spec", lambda name: spec)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    variables = dict(os.environ)
+    program = f"import importlib.util as u, os; assert os.path.exists(path := u.cache_from_source({spec.origin!r}))"
+    with bytecode.shared_bytecode():
+        bytecode.compile_ahead(["torch"], 2)
+        with Worker(lambda _: ["-c", program + "; print(path)"], 60) as worker:
+            assert worker.wait() == 0
+            compiled = Path(worker.output().strip())
+    assert (compiled.exists(), set(tmp_path.rglob("*")), dict(os.environ)) == (has_bytecode, files, variables)

@@ -9,6 +9,7 @@ import typer
 
 from samebits.cli import options
 from samebits.cli.terminal import judging
+from samebits.core.bytecode import shared_bytecode
 from samebits.jobs.check.launch import start_server
 
 
@@ -37,7 +38,7 @@ def check(
     ] = None,
 ) -> None:
     """Judge every subject of a Python file, or a library's shipped adapters, each in a process of its own."""
-    with judging("check", target, out, "checking") as run, start_server() as server:
+    with judging("check", target, out, "checking") as run, shared_bytecode(), start_server() as server:
         from samebits.jobs.check.job import Options, check_target
 
         check_target(run, server, target, Options(device, seed, case, timeout, jobs))

@@ -118,8 +118,9 @@ def rounded_once(precise: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Returns float64 values rounded to `dtype`. torch's own cast to a narrow type rounds to float32 first."""
     if dtype.itemsize >= 4:
         return precise.to(dtype)
+    if torch.equal((single := precise.float()).double(), precise):
+        return single.to(dtype)
     # Rounding to odd keeps in the last bit whether anything was lost, so the second rounding sees no false tie.
-    single = precise.float()
     error = torch.where(single.isfinite(), precise.abs() - single.double().abs(), 0)
     words = single.view(torch.int32) - (error < 0).int() | (error != 0).int()
     return words.view(torch.float32).to(dtype)

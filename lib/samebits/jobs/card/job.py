@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from samebits.core.bytecode import compile_ahead, shared_bytecode
 from samebits.core.errors import InputError
 from samebits.core.machine import vllm_setup
 from samebits.core.machine.capacity import usable_cores
@@ -21,6 +22,9 @@ from samebits.jobs.card.speed import speed_summary
 from samebits.jobs.guard.solo import Guard
 from samebits.jobs.run import Run
 from samebits.jobs.suites.run import PytestSession, require_valid_filter, suite_run
+
+_SESSIONS_WORTH_COMPILING_FOR = 8
+_IMPORTED_BY_SESSIONS = ("torch", "triton", "sympy", "numpy", "scipy", "transformers", "samebits")
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def check_machine(run: Run, guard: Guard, device: str | None, selection: ChosenC
         scopes.remove("vllm")
     if device is not None:
         on_gpu = require_first_gpu(device) != "cpu" and (scopes != ["cpu"] or soak is not None)
-        with run.guarded(guard, on_gpu):
+        with run.guarded(guard, on_gpu), shared_bytecode():
             if scopes:
                 _run_suites(run, scopes, on_gpu, selection, timeout)
             if soak is not None:
@@ -94,6 +98,8 @@ def _run_suites(run: Run, scopes: list[str], on_gpu: bool, selection: ChosenChec
 
     pool = SessionPool(scopes, session_for, on_gpu, most=len(scopes) if selection.only else None)
     threads = min(torch.get_num_threads(), max(1, usable_cores() // pool.size))
+    if pool.size >= _SESSIONS_WORTH_COMPILING_FOR:
+        compile_ahead([*_IMPORTED_BY_SESSIONS, *["vllm"] * ("vllm" in scopes)], pool.size)
     with suite_run(result, timeout, on_tick) as suites:
         result.facts["workers"] = {"processes": pool.size, "threads_each": threads}
         suites.run(*pool.first_sessions(), successor=pool.successor)

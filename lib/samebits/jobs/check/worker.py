@@ -9,7 +9,6 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib import import_module
@@ -82,19 +81,12 @@ def open_source(reporter: Reporter, assignments: list[Assignment]) -> None:
     subjects = chosen_subjects(source, asked.name or None)
     keeps_setup = _triton_setup() == setup
     if serves := len(subjects) > 1 and unshareable_state() == before:
-        if is_a_library(source) and any(asked.device.partition(":")[0] in one.devices for one in _adapters(subjects)):
-            with suppress(Exception):  # each adapter that needs it will say what is wrong
-                import_module(source)
         _import_dynamo()
         serves = unshareable_state() == before
     reporter.send("imported", serves=serves, names=list(subjects), keeps_setup=keeps_setup, process=describe_process())
     if serves:
         serve_forks(requests)
     judge_all(reporter, [replace(asked, name=next(iter(subjects)))])
-
-
-def _adapters(subjects: Mapping[str, object]) -> list[Adapter]:
-    return [subject for subject in subjects.values() if isinstance(subject, Adapter)]
 
 
 def _import_dynamo() -> None:

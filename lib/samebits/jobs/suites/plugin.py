@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import zip_longest
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -81,7 +80,7 @@ class _Recorder:
                 continue
             self._reporter.send("claimed", unclaimed=len(batches) - number - 1)
             # With the session as what follows, its fixtures stay for the next batch.
-            for item, following in zip_longest(batch, batch[1:], fillvalue=session):
+            for item, following in zip(batch, [*batch[1:], session], strict=True):
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             _release_memory()
         return True
