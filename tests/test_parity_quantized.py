@@ -76,6 +76,30 @@ def test_the_reference_of_a_real_writers_checkpoint_is_near_its_source(name):
     assert 0 < (decoded - source).norm() < 0.4 * source.norm()
 
 
+@pytest.mark.parametrize("name", ["autoround-nvfp4", "llmcompressor-mixed", "modelopt-mixed", "modelopt-nvfp4"])
+def test_a_real_writers_static_scale_is_read_as_the_range_that_it_calibrated(name):
+    """Each writer saw about the largest output of the first norm, whether it stores a divisor or a factor."""
+    model = load_reference(STORED / "llama", "cpu", torch.float32).model
+    largest = float(model.layers[0].input_layernorm(model.embed_tokens.weight).abs().max())
+    asked = asked_of(STORED / f"llama-{name}", "model.layers.0.self_attn.q_proj")
+    assert asked.static_range == pytest.approx((-largest, largest), rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["llama-autoround-mixed", "llama-gptqmodel", "starcoder2-autoawq"])
+def test_a_format_for_weights_alone_asks_nothing_of_activations(name):
+    assert asked_of(STORED / name, "model.layers.0.self_attn.q_proj") is None
+
+
+@pytest.mark.parametrize(("part", "factor"), [("act.scales", 4.0), ("c_proj.pre_quant_scale", 0.25)])
+def test_factors_on_channels_are_applied(part, factor, tmp_path):
+    model, name = quantizers.Model.read(STORED / "starcoder2-autoawq").copy(), "model.layers.0.mlp."
+    ones = torch.ones_like(model.tensors.pop(name + "act.scales"))
+    plain = load_reference(model.write(tmp_path / "plain"), "cpu", torch.float32)
+    model.tensors |= {name + part: ones * factor, name + "c_proj.scales": model.tensors[name + "c_proj.scales"] * 4}
+    scaled, tokens = load_reference(model.write(tmp_path / "scaled"), "cpu", torch.float32), torch.arange(3, 12)[None]
+    assert_same_bits(scaled(tokens).logits, plain(tokens).logits)
+
+
 def test_stacked_experts_are_decoded_into_their_places(tmp_path):
     """gpt-oss keeps them transposed, with gate and up alternating. These values are on the grid, so none changes."""
     save_seeded_decoder("gpt_oss", tmp_path / "dense", **FAMILIES["gpt_oss"], num_hidden_layers=1)

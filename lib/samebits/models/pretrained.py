@@ -15,7 +15,7 @@ import torch
 
 from samebits.core.errors import InputError
 from samebits.inference.checkpoints.formats import read_checkpoint
-from samebits.models.decoded import decoded_state
+from samebits.models.decoded import add_channel_factors, decoded_state
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 
@@ -97,6 +97,7 @@ def _load_dequantized(transformers: Any, name: str, config: Any, dtype: str | to
     state = decoded_state(checkpoint, dtype if isinstance(dtype, torch.dtype) else None)
     config = config if isinstance(config, kind.config_class) else config.get_text_config()
     model, loading = kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype, output_loading_info=True)
+    add_channel_factors(model, checkpoint)
     if (checkpoint.files.folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.files.folder)
     return model, loading
