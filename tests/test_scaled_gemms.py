@@ -294,3 +294,12 @@ def test_bad_options_are_refused(options, cause):
 def test_a_kernel_that_supports_only_huge_sizes_gets_few_rows():
     subject = contracts.scaled_linear(print, sizes={"N": 16384, "K": 4096})
     assert max(scenario.max_rows for scenario in scenarios_of(subject, Purpose.ANSWERS, 0, CPU)) == 8
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "fp8-block", "nvfp4"])
+def test_a_batch_that_repeats_rows_to_spare_the_oracle_has_the_right_answer(name, monkeypatch):
+    monkeypatch.setattr("samebits.contracts._gemm.recipes._PRODUCTS_PER_ANSWER", 1)
+    subject = contracts.scaled_linear(lambda weight, _: lambda: weight, name, name, sizes={"N": 9, "K": 161})
+    scenario = next(scenarios_of(subject, Purpose.ANSWERS, 0, CPU))
+    weight, case = scenario.build(CPU, lambda tensor: tensor)(), scenario.draw(130)
+    assert case.answer.returned.equal(F.linear(dense(*case.inputs), dense(weight)).bfloat16())

@@ -52,7 +52,9 @@ def linear_contract(name: str, gemms: Sequence[Gemm], build: Callable[..., Funct
     gemm, variants = gemms[0], [{"dtype": one.dtype, "group": _group(one), "gemm": one} for one in gemms]
     # Integers have too little range for three terms of such different sizes. Their long sums show the accumulator.
     has_range = gemm.activations is None or gemm.activations.dtype is not torch.int8
-    is_plain_int4 = gemm.is_int4_linear and not gemm.zero_points
+    # Plain INT4 has one kind of scale, and sums so dense that they show a narrow accumulator at every size.
+    is_plain_int4 = gemm.is_int4_linear and not gemm.zero_points and not gemm.quantizes
+    ties = Recipe(Kind.TIES, arithmetic.ties, at_every_size=not is_plain_int4, max_rows=17 if is_plain_int4 else None)
 
     def timed(device: torch.device) -> Mapping[str, Any]:
         on_a_cpu = variants[min(1, len(variants) - 1)] | {"N": 40, "K": 8192, "rows": 129}
@@ -65,7 +67,7 @@ def linear_contract(name: str, gemms: Sequence[Gemm], build: Callable[..., Funct
             Recipe(Kind.SUMS, recipes.sums),
             Recipe(Kind.ONE_HOT, recipes.one_hot),
             Recipe(Kind.MANTISSA, recipes.mantissas, at_every_size=not is_plain_int4),
-            *[Recipe(Kind.TIES, arithmetic.ties)] * has_range,
+            *[ties] * has_range,
             Recipe(Kind.CANCELLING, recipes.cancelling, shows_order=True),
         ],
         axes={

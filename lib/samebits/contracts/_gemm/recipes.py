@@ -85,11 +85,18 @@ def sums(problem: Problem, rows: int, bits: Seeded, sparse: bool = False) -> Cas
     wide = x.double() if isinstance(x, Tensor) else x.band(0, distinct)
     bands = dense.split(max(1, WEIGHTS_AT_ONCE // problem.K))
     y = torch.cat([(wide @ band.double().T).to(gemm.dtype) for band in bands], dim=1)
+    given = argument(problem, x)
     if distinct < rows:
         repeated = torch.cat([torch.arange(distinct), bits.integers(0, distinct - 1, (rows - distinct,))])
-        exponents = exponents[repeated] if len(exponents) > 1 else exponents
-        x, y = with_powers_of_two(problem, numbers[repeated], exponents), y[repeated]
-    return Case((argument(problem, x),), Exact(y, explain=partial(advice.on_sums, gemm, y), any_zero_sign=True))
+        given, y = _rows_of(problem, given, repeated), y[repeated]
+    return Case((given,), Exact(y, explain=partial(advice.on_sums, gemm, y), any_zero_sign=True))
+
+
+def _rows_of(problem: Problem, x: Scaled | Tensor, rows: Tensor) -> Scaled | Tensor:
+    if isinstance(x, Tensor):
+        return x[rows]
+    values, scales = x.values.view(torch.uint8)[rows], x.scales[rows] if x.block[0] == 1 else x.scales
+    return problem.gemm.activations.with_scales(values.view(x.values.dtype), scales, x.global_scale)
 
 
 def _dense_weight(problem: Problem) -> Tensor:
