@@ -282,6 +282,7 @@ def test_an_order_of_summation_that_follows_the_batch_shows(weights, activations
         ({"activations": None, "quantizes_to": "nvfp4"}, "quantizes_to must be"),
         ({"scale_dtype": torch.int8}, "scale_dtype must be"),
         ({"scale_dtype": FP8}, "only for weights='int4-group'"),
+        ({"weights": "nvfp4", "scale_dtype": torch.float8_e8m0fnu}, "cannot hold"),
         ({"accumulate": "fp8"}, "accumulate must be"),
         ({"dtypes": (FP8,)}, "dtypes must be"),
     ],
@@ -303,3 +304,15 @@ def test_a_batch_that_repeats_rows_to_spare_the_oracle_has_the_right_answer(name
     scenario = next(scenarios_of(subject, Purpose.ANSWERS, 0, CPU))
     weight, case = scenario.build(CPU, lambda tensor: tensor)(), scenario.draw(130)
     assert case.answer.returned.equal(F.linear(dense(*case.inputs), dense(weight)).bfloat16())
+
+
+@pytest.mark.parametrize("scale_dtype", [BF16, FP16, torch.float8_e8m0fnu], ids=str)
+def test_the_stated_scale_dtype_holds_every_scale(scale_dtype):
+    for name in ["fp8-group", "int8-row", "mxfp4", *["nvfp4"] * (scale_dtype.itemsize == 2)]:
+        subject = contracts.scaled_linear(
+            lambda weight, _: lambda: weight, name, name, scale_dtype=scale_dtype, **SMALL
+        )
+        for scenario in [one for purpose in Purpose for one in scenarios_of(subject, purpose, 0, CPU)]:
+            for matrix in (scenario.build(CPU, lambda tensor: tensor)(), *scenario.draw(9).inputs):
+                scales = matrix.scales * matrix.global_scale
+                assert scales.to(scale_dtype).float().equal(scales), (name, scenario.name)

@@ -49,6 +49,8 @@ def scaled_linear(
         raise InputError(f"scale_dtype must be among {', '.join(map(str, _SCALE_DTYPES))}, not {scale_dtype!r}")
     if scale_dtype is torch.float8_e4m3fn and weights != "int4-group":
         raise InputError(f"scale_dtype={scale_dtype} is only for weights='int4-group'")
+    if scale_dtype is torch.float8_e8m0fnu and "nvfp4" in (weights, activations):
+        raise InputError(f"scale_dtype={scale_dtype} cannot hold the scales of nvfp4")
     gemms = [
         Gemm(
             dtype,

@@ -136,19 +136,20 @@ def with_any_scales(
 
     E4M3 scales take every value instead, and the global scale has the first exponent.
     """
-    if form.scale_type == "e8m0" or significant_bits(scale_dtype) == 1:
-        return with_exponents(form, values, exponents)
     limits, precision = torch.finfo(scale_dtype), significant_bits(scale_dtype)
     lowest, highest = (int(math.log2(end)) for end in (limits.tiny * limits.eps, limits.max / 2))
     if form.scales_are_fp8 and scale_dtype.itemsize == 2:  # the product of both scales must fit, too
-        lowest, precision = int(math.log2(limits.tiny)) + 11, precision - significant_bits(FP8)
+        lowest, highest, precision = int(math.log2(limits.tiny)) + 11, highest - 7, precision - significant_bits(FP8)
+    exponents = exponents.clamp(lowest, highest)
+    if form.scale_type == "e8m0" or precision == 1:
+        return with_exponents(form, values, exponents)
     mantissas = bits.floats(exponents.shape, torch.float32, (0, 0), bits=precision).abs()
     if scale_dtype is torch.float32 and dtype.itemsize == 2:
         # Just above a tie of the output, so that the loss of any low bits shows.
         half = 1 << (23 - significant_bits(dtype))
         near_ties = (mantissas.view(torch.int32) & -4 * half | half | 32).view(torch.float32)
         mantissas = mantissas.where(bits.integers(0, 2, exponents.shape) > 0, near_ties)
-    scales = (mantissas * powers_of_two(exponents.clamp(lowest, highest))).to(scale_dtype).double()
+    scales = (mantissas * powers_of_two(exponents)).to(scale_dtype).double()
     if form.scales_are_fp8:
         every = bits.integers(0, 126, exponents.shape).to(torch.uint8).view(FP8).double()
         return Matrix(form, values, every, scales[0, 0] / 4)
