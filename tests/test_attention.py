@@ -56,12 +56,11 @@ def test_the_answers_are_those_of_a_plain_loop(dtype, size, page):
     subject = contracts.attention(
         PLAIN, (size,), (page,), EVERY_FEATURE, dtypes=[dtype], heads=[(4, 2), (2, 1)], max_query_length=5
     )
-    wanted, compared = (
-        ("rows=2", "page-edges", "window16-mixed", "empty-splits", "ramp-mixed-gentle", "formula-mixed"),
-        0,
-    )
-    wanted += ("drawn-1", "falling-pages-mixed", "long-sinks-drafts", "long-queries-drafts", "loose-bound-mixed")
-    wanted += ("small-keys-drafts", "large-keys-drafts", "near-minus-the-cap-drafts", "scores-at-86-drafts")
+    wanted = {"rows=2", "page-edges", "window16-mixed", "empty-splits", "drawn-1", "falling-pages-decode"}
+    wanted |= {"loose-bound-mixed", "ramp-mixed-gentle", "ramp-decode-plateau", "formula-mixed"}
+    special = "long-sinks long-queries small-keys large-keys near-minus-the-cap scores-at-86 few-lead steep"
+    wanted |= {f"{name}-drafts" for name in [*special.split(), "after-a-window"]}
+    compared = 0
     for scenario in scenarios(subject):
         for case in (make() for name, make in scenario.cases() if name in wanted):
             answer, right = case.answer, by_loops(as_batch(*case.inputs))

@@ -30,7 +30,7 @@ class Shape:
 
 
 class Paging:
-    """Pages are shuffled, and some requests begin with the pages of the one before, as with prefix caching.
+    """Pages are shuffled, and some requests begin with the pages of an earlier one, as with prefix caching.
 
     A slot is page * page_size + offset. Requests that share pages form a family.
     """
@@ -49,17 +49,19 @@ class Paging:
 
     def _assign_pages(self, bits: Seeded) -> None:
         size, lengths = self.page_size, self.shape.lengths
-        wants_to_share = (bits.integers(0, 2, (len(lengths),)) == 0).tolist()
+        draws = bits.integers(0, 1 << 30, (len(lengths), 3)).tolist()
         tables: list[list[int]] = []
         # For each page, before they are shuffled: its place in a request, its family and the page before it.
         places, families, earlier = list[int](), list[int](), list[int]()
         for request, (queries, keys) in enumerate(lengths):
-            shared = 0
-            if request and (self.shape.shares_most or wants_to_share[request]):
-                # Only full pages are shared. As in vLLM, the request before may be filling them in this same step.
-                shared = min(keys - queries, lengths[request - 1][1]) // size
+            whether, with_whom, how_many = draws[request]
+            source = request - 1 if self.shape.shares_most else with_whom % max(request, 1)
+            # Only full pages are shared. As in vLLM, the other request may be filling them in this same step.
+            shared = min(keys - queries, lengths[source][1]) // size if request else 0
+            if not self.shape.shares_most:
+                shared = (shared, how_many % (shared + 1), 0, 0, 0)[whether % 5]
             own = range(shared, -(-keys // size))
-            table = (tables[-1][:shared] if shared else []) + list(range(len(places), len(places) + len(own)))
+            table = (tables[source][:shared] if shared else []) + list(range(len(places), len(places) + len(own)))
             families += [families[table[0]] if shared else request] * len(own)
             earlier += [-1, *table][shared:-1]
             places += own
@@ -79,12 +81,13 @@ class Paging:
         self.previous_slot[::size] = (moved_to[before] + 1) * size - 1
 
     def _in_broken_runs(self, tables: list[list[int]], bits: Seeded) -> torch.Tensor:
-        """Returns where each page goes: in order, but that two requests in three have one page in another's run."""
+        """Returns where each page goes. Of three requests, one is in order, one has a stray page and one a swap."""
         moved_to = torch.arange(self.pages) if self.shape.page_step > 0 else torch.arange(self.pages).flip(0)
-        inner = [table[1:-1] for request, table in enumerate(tables) if request % 3 and len(table) > 2]
-        strays = torch.tensor([pages[int(bits.integers(0, len(pages) - 1, ()))] for pages in inner], dtype=torch.long)
-        strays = torch.cat([strays.unique(), torch.tensor([self.pages - 1])])
-        moved_to[strays] = moved_to[strays.roll(1)]
+        for request, table in enumerate(tables):
+            if request % 3 and len(table) > 3:
+                at = int(bits.integers(1, len(table) - 3, ()))
+                pair = [table[at], self.pages - 1 if request % 3 == 1 else table[at + 1]]
+                moved_to[pair] = moved_to[pair[::-1]]
         return moved_to
 
     def slots(self, request: torch.Tensor | int, position: torch.Tensor) -> torch.Tensor:

@@ -39,6 +39,7 @@ _CENSUS_SLACK = 1 / 8  # of one key, for a kernel that rounds the result of each
 _LEVELS = torch.tensor([0, 1, 2, 3, 6, 12, 24])
 _LEVELS_IN_FLOAT16 = 5  # a kernel may hold its weights in the cache's type, where the others would underflow
 _GRADED_SLACK = 1 / 48  # up to level 6, for rounded scores and weights. A scale that is 1% off gives 1/28 there.
+_BETWEEN_LEADERS = 521  # keys
 _GRADED_SOFTCAP = 4.0  # a real cap would hardly bend such small scores
 _ANY_WEIGHTS_SLACK = 1 / 32  # for weights that are no powers of two
 
@@ -109,12 +110,13 @@ class Draw:
             self.sinks = choices[self.bits.integers(0, len(choices) - 1, self.q.shape[1:2])].bfloat16().float()
 
     def any_mantissas(self, exponents: tuple[int, int]) -> torch.Tensor:
-        """Returns a value for each element of the cache, from a table, which is quicker than drawing each."""
+        """Returns a value for each element of the cache. Its rows are runs of one stream, which is quick to draw."""
         table = self.bits.floats((1 << 12,), self.dtype, exponents)
         if self.problem.fp8:
             table = table.clamp(-_LARGEST_FP8, _LARGEST_FP8).to(_FP8).to(self.dtype)
-        places = self.bits.words(self.k_shape, torch.int16).bitwise_and_(len(table) - 1)
-        return table.index_select(0, places.flatten().int()).view(self.k_shape)
+        rows = math.prod(self.k_shape[:2])
+        stream = table[self.bits.words((4 * rows + self.size,), torch.int16).int().bitwise_and_(len(table) - 1)]
+        return stream.unfold(0, self.size, 4).index_select(0, self.bits.permutation(rows)).view(self.k_shape)
 
 
 def _gray(position: torch.Tensor) -> torch.Tensor:
@@ -128,7 +130,7 @@ def _signs(codes: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.unpackbits(raw, axis=-1, count=_CODE_BITS, bitorder="little")).float() * 2 - 1
 
 
-def needle(draw: Draw, hostile: bool = False) -> Case:
+def needle(draw: Draw, hostile: bool = False, gap: int = _GAP) -> Case:
     """Each key holds a code of its position, and each query that of one visible key, whose value is the answer.
 
     Half the queries seek the first or the last key that they see. For those, the hidden key just beyond scores higher.
@@ -146,7 +148,7 @@ def needle(draw: Draw, hostile: bool = False) -> Case:
 
     # In units, a bit that matches gives 2 and any other -2. The lure's bit gives it 1, and the target -1.
     scale = 0.5 if hostile else draw.size**-0.5
-    unit = 256.0 if hostile else 2.0 ** math.ceil(math.log2(_GAP / 2 / scale))
+    unit = 256.0 if hostile else 2.0 ** math.ceil(math.log2(gap / 2 / scale))
     top = _HOSTILE_PRODUCT * bits.signs((*shape, 1)) * hostile
     sought = _signs(_gray(target) ^ salts[paging.family[slots], paging.kv_head]) * (2 - 3 * lure)
     rest = 3 * lure.sum(dim=2, keepdim=True) - 4  # with the -32 beside it, this brings the target to 0
@@ -201,7 +203,8 @@ def census(draw: Draw, saturated: bool = False, score: float = 0.0) -> Case:
     """
     paging, bits = draw.paging, draw.bits
     marks = bits.words(draw.k_shape, torch.int8).bitwise_and_(1)
-    v = (marks - marks[paging.previous_slot]).to(draw.dtype).mul_(_CENSUS_UNIT)
+    # Its zeros are negative, a code that other FP8 formats take for NaN.
+    v = (marks[paging.previous_slot] - marks).to(draw.dtype).mul_(-_CENSUS_UNIT)
     k, top = draw.keys_beside(v), torch.zeros(())
     k[..., -1] = bits.integers(1, 7, k.shape[:2]) * 16
     if saturated and draw.softcap:
@@ -228,17 +231,20 @@ def hostile(draw: Draw) -> Case:
     return census(draw, saturated=True) if draw.softcap else needle(draw, hostile=True)
 
 
-def graded(draw: Draw, long_queries: bool = False) -> Case:
+def graded(draw: Draw, long_queries: bool = False, few_lead: bool = False) -> Case:
     """Weights are powers of two, and each column of the values is filled by the keys of one weight alone.
 
     The heaviest weight changes along a request, so tiles and splits must be rescaled to each other.
     With `long_queries`, q does not fit E4M3, to which some kernels round it when the cache is FP8.
+    With `few_lead`, whole tiles of the faintest keys lie between single heavy ones.
     """
     paging, bits, (slots, kv_heads, size) = draw.paging, draw.bits, draw.k_shape
     levels = _LEVELS[: _LEVELS_IN_FLOAT16 if draw.problem.fp8 or draw.dtype is torch.float16 else None]
     run = max(8, paging.max_kv_length // 7)
     heaviest = bits.integers(0, 3, (paging.max_kv_length // run + paging.page_size + 1, kv_heads))
     grade = bits.integers(0, len(levels) - 1, (slots, kv_heads)).maximum(heaviest[paging.position // run])
+    if few_lead:
+        grade = torch.where(paging.position % _BETWEEN_LEADERS == 0, 0, len(levels) - 1)[:, None].expand_as(grade)
     v = _filled_by_grade(draw, grade, len(levels))
     k, column = draw.keys_beside(v), int(bits.integers(0, size - 1, ()))
     draw.k_scale = 1.5 if draw.problem.fp8 else 1.0  # no power of two; the softmax's scale makes up for it
@@ -288,6 +294,22 @@ def ramp(draw: Draw, scale: float) -> Case:
     magnitude = precise * (1 + total / 2**13) if draw.dtype is torch.float16 else None
     explain = partial(explanations.wrong_rescaling, paging)
     return draw.case(k, v, scale, draw.rounded(precise, _ANY_WEIGHTS_SLACK, magnitude=magnitude, explain=explain))
+
+
+def plateau(draw: Draw, score: float) -> Case:
+    """All scores are one large number, so the statistics of tiles and splits must keep their fractions beside it.
+
+    As in a ramp, a shift of weight between early and late keys shows.
+    """
+    v = _filled_by_grade(
+        draw, torch.frexp(draw.paging.position + 1.0).exponent[:, None].expand(draw.k_shape[:2]) % 8, 8
+    )
+    k = draw.keys_beside(v)
+    k[..., -1], draw.q[..., -1] = 16, score / 8
+    precise, total = _weighted_means(draw, v, torch.ones(*draw.k_shape[:2], 1, dtype=torch.float64))
+    magnitude = precise * (1 + total / 2**13) if draw.dtype is torch.float16 else None
+    explain = partial(explanations.wrong_rescaling, draw.paging)
+    return draw.case(k, v, 0.5, draw.rounded(precise, _ANY_WEIGHTS_SLACK, magnitude=magnitude, explain=explain))
 
 
 def near_the_cap(draw: Draw, sign: int) -> Case:

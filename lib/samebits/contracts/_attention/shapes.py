@@ -89,8 +89,8 @@ class Domain:
         batches = {
             "mixed": [(20, 20), (1, 530), (12, 300)],
             "decode": _decode([70, 1100, 9]),
-            "drafts": [(4, 140), (4, 300), (4, 9)],
-            "prefill": [(140, 140), (1, 40), (3, 20)],
+            "drafts": [(4, 140), (4, 600), (4, 9)],
+            "prefill": [(140, 140), (1, 40), (40, 570)],
         }
         return self.in_parts(problem, ((name, self._shape(problem, lengths)) for name, lengths in batches.items()))
 
@@ -109,8 +109,8 @@ class Domain:
         for name, lengths in _short_batches(problem):
             yield name, self._shape(problem, lengths)
         for name, step in (("rising", 1), ("falling", -1)) if problem.recipe.name in _FIND_KEYS else ():
-            for kind, queries in (("decode", (1,)), ("mixed", (1, 20, 4))):
-                lengths = list(zip(cycle(queries), (70, 130, 300, 200, 1100, 530, 40, 100, 260)))
+            for kind, queries in (("decode", (1,)), ("mixed", (1, 20, 130, 4, 1, 260))):
+                lengths = list(zip(cycle(queries), (70, 130, 140, 200, 1100, 270, 40, 100, 130)))
                 shape = self._shape(problem, lengths, window=max(self.windows))
                 yield f"{name}-pages-{kind}", replace(shape, page_step=step)
         for kind, lengths in {"decode": _decode([5, 600, 130]), "mixed": [(4, 20), (20, 600), (1, 70)]}.items():

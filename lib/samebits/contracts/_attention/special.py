@@ -21,6 +21,8 @@ NamedFills = Iterator[tuple[str, Fill]]
 
 # Without a maximum, exp overflows float16 at 12, a sum of them overflows float32 at 86, and exp is subnormal at -100.
 _COMMON_SCORES = (12, 86, -20, -100)
+_PLATEAU = 2048  # float16 has no fraction left there, and float32 has 12 bits
+_STEEP_GAP = 1 << 14  # a hidden key leads by more than a mask that adds -10,000
 
 
 def special_cases(domain: Domain, problem: Problem) -> NamedCases:
@@ -38,6 +40,8 @@ def special_cases(domain: Domain, problem: Problem) -> NamedCases:
         # A softcap that is worked out in 16 bits errs too much on the larger scores of the steep ramp.
         for slope, scale in [("gentle", 1 / 256), *[("steep", 1 / 64)] * (not problem.softcap)]:
             yield named(f"{name}-{slope}", partial(recipes.ramp, scale=scale), shape)
+        if not problem.sinks and not problem.softcap:
+            yield named(f"{name}-plateau", partial(recipes.plateau, score=_PLATEAU), shape)
 
 
 def _special_values(problem: Problem) -> NamedFills:
@@ -45,6 +49,9 @@ def _special_values(problem: Problem) -> NamedFills:
         case "needle":
             yield "after-other-lengths", partial(_after, _with_requests_reversed)
             yield "after-other-pages", partial(_after, _with_other_pages)
+            yield from _around_a_layer_without_the_feature(problem)
+            if problem.dtype is not torch.float16 and not (problem.fp8 or problem.softcap or problem.sinks):
+                yield "steep", partial(recipes.needle, gap=_STEEP_GAP)
             if problem.fp8:
                 yield "long-scale", recipes.needle_with_a_long_scale
             elif problem.sinks:
@@ -53,6 +60,7 @@ def _special_values(problem: Problem) -> NamedFills:
             yield from ((f"scores-at-{score}", partial(recipes.census, score=score)) for score in _COMMON_SCORES)
         case "graded":
             yield "after-other-settings", partial(_after, _with_other_settings)
+            yield "few-lead", partial(recipes.graded, few_lead=True)
             if not problem.latent:  # its keys are its values
                 yield from _keys_of_other_sizes(problem)
             if not problem.fp8:  # with an FP8 cache, correct kernels may round q and the weights to FP8 too
@@ -74,6 +82,20 @@ def _keys_of_other_sizes(problem: Problem) -> NamedFills:
     small, large = (-9, 6) if problem.fp8 else (-11, 11) if problem.dtype is torch.float16 else (-30, 30)
     yield "small-keys", partial(graded, 2.0**small)
     yield "large-keys", partial(graded, 2.0**large)
+
+
+def _around_a_layer_without_the_feature(problem: Problem) -> NamedFills:
+    """A model's layers share one step's lengths and pages, and may differ in their features."""
+
+    def without_a_window(draw: Draw) -> Case:
+        whole = Draw(problem, replace(draw.paging.shape, window=None), draw.bits)
+        return _after(partial(replace, window=draw.paging.shape.window), whole)
+
+    features = [name for name in ("window", "softcap", "sinks", "fp8", "latent") if problem.fields[name]]
+    if features in (["window"], ["softcap"], ["sinks"]):
+        yield f"after-no-{features[0]}", partial(_after, partial(replace, **dict.fromkeys(features)))
+    if features == ["window"]:
+        yield "after-a-window", without_a_window
 
 
 def _after(changed: Callable[[AttentionBatch], AttentionBatch], draw: Draw) -> Case:
