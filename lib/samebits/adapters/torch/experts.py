@@ -52,7 +52,9 @@ grouped_mm = Adapter(
     contracts.experts,
     prepare_grouped,
     supports={"multiple_of": {"I": 8, "K": 8}},
-    supports_on={"cpu": {"sizes": {"E": (4, 17), "I": 16, "K": 32}, "max_rows": 129}},  # there it is a loop of GEMMs
+    supports_on={
+        "cpu": {"sizes": {"E": 9, "top_k": 3, "I": 16, "K": 32}, "max_rows": 96}
+    },  # there it is a loop of GEMMs
     claims={"graph"},
 )
 scaled_grouped_mm = Adapter(

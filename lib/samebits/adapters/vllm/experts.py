@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from samebits import contracts
-from samebits.core.machine.vllm_setup import WORKING_RELEASE
 from samebits.engine.launch import import_vllm
 from samebits.harness.adapter import Adapter
 from samebits.harness.scenario import Function
@@ -78,12 +77,12 @@ def prepare_4_bits(gate_up: Scaled, down: Scaled) -> Function:
     import_vllm("cuda")
     from vllm.model_executor.layers.fused_moe.config import int4_w4a16_moe_quant_config
 
-    packed = [
+    first, second = (
         join_nibbles((one.values + 8).to(torch.uint8).flatten(0, 1)).unflatten(0, one.values.shape[:2])
         for one in (gate_up, down)
-    ]
+    )
     quantization = int4_w4a16_moe_quant_config(gate_up.scales.bfloat16(), down.scales.bfloat16(), block_shape=[0, 128])
-    return partial(_fused, *packed, quantization)
+    return partial(_fused, first, second, quantization)
 
 
 def prepare_cutlass(gate_up: Scaled, down: Scaled) -> Function:
@@ -134,7 +133,7 @@ def _unless_hopper(device: str) -> str | None:
     return None if torch.cuda.get_device_capability()[0] == 9 else "this adapter is for Hopper GPUs only"
 
 
-_adapter = partial(Adapter, requires=[f"vllm=={WORKING_RELEASE}.*"], devices=["cuda"], claims={"graph"})
+_adapter = partial(Adapter, requires=["vllm"], devices=["cuda"], claims={"graph"})
 _router = partial(_adapter, contracts.router, claims={"batch-invariant", "graph"})
 topk_softmax = _router(route)
 topk_sigmoid = _router(route, supports={"scoring": "sigmoid"})

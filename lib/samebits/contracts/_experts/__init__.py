@@ -100,7 +100,7 @@ def _special_cases(problem: Problem) -> NamedCases:
         wanted += [(TOKENS_FOR_ALL_EDGES, "edges"), (problem.E + 1, "spread")]
     if is_narrow and (problem.E, problem.top_k) in ((8, 2), (128, 8), (257, 9)):
         wanted += [((65536 if is_first else 16384) // problem.top_k + 1, "skewed")]
-    if max(problem.I, problem.K) in range(4096, 4225):
+    if max(problem.I, problem.K) in range(4096, 4096 + 129):  # a long batch of long sums
         wanted += [(257, "spread")]
     outputs = _OUTPUTS_OF_A_PREFILL[problem.device.type == "cuda"] // (1 if is_first else 2)
     most, draw = outputs // (problem.top_k * (problem.I + problem.K)) + 1, cast(Any, problem.recipe.draw)

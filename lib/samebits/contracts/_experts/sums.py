@@ -7,6 +7,7 @@ or of one size, which any quantizer keeps, and each gate is 0, or so far from it
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +21,7 @@ from samebits.core.bits.trees import tensors_in
 from samebits.harness.answers import CorrectlyRounded, Unchecked
 from samebits.harness.problem import Problem
 from samebits.harness.scenario import Case
+from samebits.inference.scaled import Scaled
 
 Tensor = torch.Tensor
 EXACT, LONG, INEXACT = "sums", "long-sums", "inexact-sums"
@@ -72,7 +74,8 @@ def weights(problem: Problem, bits: Seeded) -> tuple[Matrices, Matrices]:
     layout = problem.derived(_Layout)
     gate_up = _signs(layout.of_x, layout.into_gate_up, problem.K, bits)[:, layout.rows]
     down = _signs(layout.of_h, layout.into_down, problem.I, bits)
-    both = _sized(problem, gate_up, layout.gate_up_sizes, bits), _sized(problem, down, layout.down_sizes, bits)
+    sized: Callable[..., Matrices] = partial(_quantized, bits=bits) if problem.format else _dense
+    both = sized(problem, gate_up, layout.gate_up_sizes), sized(problem, down, layout.down_sizes)
     for tensor in tensors_in(both) if problem.recipe.name == INEXACT else ():
         tensor[-1] = tensor[0]  # twins, whose outputs can cancel
     return both
@@ -90,15 +93,16 @@ def _signs(pairs: _Pairs, counting: Tensor, columns: int, bits: Seeded) -> Tenso
     return matrices.scatter_(2, counting[..., None], bits.signs(own.shape).to(torch.int8))
 
 
-def _sized(problem: Problem, signs: Tensor, sizes: Tensor, bits: Seeded) -> Matrices:
-    """Returns each row of `signs` at its size. In long sums the weights that cancel are far larger."""
-    if problem.format is None:
-        exponent = 0 if problem.recipe.name == EXACT else min(significant_bits(problem.dtype) + 1, 12)
-        large = (2.0**14 / sizes if problem.dtype is torch.float16 else sizes * torch.inf).clamp(max=2.0**exponent)
-        matrices = signs.to(problem.dtype)
-        return matrices.where(signs & 1 == 1, matrices * (large / 2).to(problem.dtype)[..., None]).mul_(
-            sizes.to(problem.dtype)[..., None]
-        )
+def _dense(problem: Problem, signs: Tensor, sizes: Tensor) -> Tensor:
+    """Returns each row of `signs` at its size. Except in exact sums, the weights that cancel are far larger."""
+    exponent = 0 if problem.recipe.name == EXACT else min(significant_bits(problem.dtype) + 1, 12)
+    cancelling = (sizes * 2.0**exponent).clamp(max=2.0**14 if problem.dtype is torch.float16 else torch.inf)
+    counts, sizes, cancelling = signs & 1 == 1, *(one.to(problem.dtype)[..., None] for one in (sizes, cancelling))
+    return sizes.where(counts, cancelling).mul_(signs.sign())
+
+
+def _quantized(problem: Problem, signs: Tensor, sizes: Tensor, bits: Seeded) -> Scaled:
+    """Returns each row of `signs` at its size, which each block divides otherwise between its numbers and its scale."""
     form = FORMATS[problem.format]
     shape, rows = form.scales_shape(signs.shape), form.block[0] or signs.shape[1]
     # A block that holds rows of the gate and of up takes up's size, and the gate's numbers are larger.
@@ -170,6 +174,7 @@ def draw_inexact(problem: Problem, rows: int, bits: Seeded) -> Case:
     x = bits.floats((rows, -(-problem.K // 2)), problem.dtype, exponents)[:, problem.derived(_Layout).x_columns]
     ids = any_routing(problem, rows, bits, "spread")
     shares = bits.floats(ids.shape, torch.float32, (-4, -1)).abs()
+    # Huge and opposite weights on the twins show the order of the slots.
     twins = (ids == 0).int() - (ids == problem.E - 1).int()
     huge = 2.0**4 if problem.dtype is torch.float16 else 2.0**16
     shares = (twins * huge).where((twins != 0) & (twins.sum(dim=1, keepdim=True) == 0) & (problem.top_k > 2), shares)
