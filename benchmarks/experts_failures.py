@@ -16,6 +16,16 @@ def grouped_topk_of_low_logits() -> None:
             print(f"grouped_topk, {experts} logits up to {shift}: weights {weights[0].tolist()}, and should be {right}")
 
 
+def grouped_topk_in_bfloat16() -> None:
+    for experts, top_k in ((48, 16), (64, 16), (256, 8)):
+        logits = torch.randn(64, experts).bfloat16()
+        for given in (logits, logits.float()):
+            weights, ids = ops.grouped_topk(given, 8, 4, top_k, True, 1.0, torch.zeros(experts), 1)
+            scores = logits.double().sigmoid().gather(1, ids.long())
+            error = (weights * scores.sum(dim=1, keepdim=True) / scores - 1).abs().max()
+            print(f"grouped_topk, {top_k} of {experts}, the same logits as {given.dtype}: weights off by {error:.1e}")
+
+
 def w4a16_twice() -> None:
     count, width, inner = 8, 2048, 512
     gate_up = torch.randint(256, (count, 2 * inner, width // 2), dtype=torch.uint8)
@@ -37,4 +47,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_default_device("cuda")
     grouped_topk_of_low_logits()
+    grouped_topk_in_bfloat16()
     w4a16_twice()

@@ -92,6 +92,8 @@ def test_planned_sizes_go_together():
     assert all(one.E % 24 == 0 and one.top_k <= one.E // 4 for one in problems)
     assert {one.top_k for one in planned(contracts.router(abs, sizes={"E": 4}))} == {1, 2, 3, 4}
     assert {one.E for one in planned(contracts.experts(abs))} >= {1, 257, 512}
+    listed = planned(contracts.experts(abs, sizes={"E": (8, 200, 300)}, multiple_of={"I": 128, "K": 128}))
+    assert {one.E for one in listed} == {8, 200, 300}
     assert max(one.E for one in planned(contracts.experts(abs, sizes={"I": 2048, "K": 7168}))) <= 16
 
 
@@ -104,6 +106,7 @@ def test_planned_sizes_go_together():
         lambda: contracts.router(abs, sizes={"E": 4, "top_k": 8}),
         lambda: contracts.router(abs, groups=(8, 4), sizes={"E": 60}),
         lambda: contracts.experts(abs, "fp6"),
+        lambda: contracts.experts(abs, sizes={"E": 256, "I": 2048, "K": 7168}),
         lambda: contracts.experts(abs, accumulate="fp8"),
         lambda: contracts.experts(abs, sizes={"E": 4, "top_k": 8}),
     ],

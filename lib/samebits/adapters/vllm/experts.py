@@ -9,7 +9,7 @@ import torch
 
 from samebits import contracts
 from samebits.engine.launch import import_vllm
-from samebits.harness.adapter import Adapter
+from samebits.harness.adapter import Adapter, UpstreamFailure
 from samebits.harness.scenario import Function
 from samebits.inference.packed.reference import join_nibbles
 from samebits.inference.scaled import Scaled
@@ -137,23 +137,42 @@ _adapter = partial(Adapter, requires=["vllm"], devices=["cuda"], claims={"graph"
 _router = partial(_adapter, contracts.router, claims={"batch-invariant", "graph"})
 topk_softmax = _router(route)
 topk_sigmoid = _router(route, supports={"scoring": "sigmoid"})
-grouped_topk = _router(route_in_groups, supports={"scoring": "sigmoid", "groups": (8, 4)})
+grouped_topk = _router(
+    route_in_groups,
+    supports={"scoring": "sigmoid", "groups": (8, 4)},
+    known_failures=[
+        UpstreamFailure(
+            "reference/*-extreme/*",
+            "vllm==0.36.*",
+            "its sigmoid loses small scores: weights are off for logits near -12, and all zero below -18",
+        ),
+        UpstreamFailure("reference/bf16-*", "vllm==0.36.*", "at some sizes it rounds the scores to bfloat16"),
+    ],
+)
 
-# Triton compiles its kernels for each top_k, and for each of the tiles that the number of tokens selects.
-_FEW_KERNELS = {"multiple_of": {"I": 128, "K": 128}, "sizes": {"top_k": (2, 8)}}
+# Triton compiles its kernels anew for each top_k, for each tile that the number of tokens selects, and for the
+# alignment of each size.
+_SIZES = {"E": (8, 16, 257), "top_k": 8, "I": (128, 384), "K": (128, 2048), "rows": (1, 18, 130, 1026)}
+
+
+def _quantized(prepare: Function, weights: str, **options: Any) -> Adapter:
+    return _adapter(contracts.experts, prepare, supports={"weights": weights, "sizes": _SIZES}, **options)
 
 
 def _8_bits(weights: str) -> Adapter:
-    return _adapter(contracts.experts, partial(prepare_8_bits, weights), supports={"weights": weights, **_FEW_KERNELS})
+    return _quantized(partial(prepare_8_bits, weights), weights)
 
 
-fused_experts = _adapter(contracts.experts, prepare_dense, supports=_FEW_KERNELS)
+fused_experts = _adapter(
+    contracts.experts, prepare_dense, supports={"sizes": _SIZES | {"rows": (1, 2, 18, 34, 66, 130, 514, 2050)}}
+)
 fp8_tensor_experts, fp8_row_experts = _8_bits("fp8-tensor"), _8_bits("fp8-row")
 fp8_block_experts, int8_experts = _8_bits("fp8-block"), _8_bits("int8-row")
-w4a16_experts = _adapter(contracts.experts, prepare_4_bits, supports={"weights": "int4-group", **_FEW_KERNELS})
-cutlass_experts = _adapter(
-    contracts.experts,
-    prepare_cutlass,
-    obstacle=_unless_hopper,
-    supports={"weights": "fp8-row", "multiple_of": {"I": 128, "K": 128}},
+w4a16_experts = _quantized(
+    prepare_4_bits,
+    "int4-group",
+    known_failures=[
+        UpstreamFailure("repeatable", "vllm==0.36.*", "with few tokens for each expert, equal calls give other bytes")
+    ],
 )
+cutlass_experts = _quantized(prepare_cutlass, "fp8-row", obstacle=_unless_hopper)

@@ -14,13 +14,15 @@ from samebits.contracts._quantized_formats import FORMATS
 from samebits.contracts._routing import REAL_LAYERS, TOKENS_FOR_ALL_EDGES, with_enough_experts
 from samebits.contracts._rows import variants
 from samebits.core.bits.seeded import Seeded
+from samebits.core.errors import InputError
 from samebits.harness.contract import Contract
 from samebits.harness.problem import Axis, Fields, Problem, Recipe
 from samebits.harness.scenario import Argument, Function, NamedCases
 from samebits.harness.subject import Subject
 
-# In all the experts together, unless the kernel supports nothing smaller: usually, and with a real model's sizes.
+# In all the experts together: usually, and where a real model or the user gave the number of experts.
 _MOST_WEIGHTS = (1 << 22, 1 << 28)
+_MOST_WEIGHTS_OF_ALL = 1 << 30  # if the kernel supports nothing smaller
 _AXES = {
     "E": Axis(4, 512),
     "top_k": Axis(2, 16),
@@ -30,7 +32,7 @@ _AXES = {
 _NARROW = [{"E": count, "top_k": top_k, "I": 16, "K": 32} for count, top_k in REAL_LAYERS]
 # Widths of Qwen3-30B, DeepSeek-V3 and gpt-oss, with fewer experts.
 _WIDE: list[dict[str, Any]] = [
-    {"E": 16, "top_k": 8, "I": 768, "K": 2048, "gpu_only": True},
+    {"E": 16, "top_k": 8, "I": 768, "K": 2048, "gpu_only": True, "rows": (1, 2, 16, 33, 65, 129, 513, 2049)},
     {"E": 3, "top_k": 2, "I": 2048, "K": 7168, "gpu_only": True, "rows": (1, 16, 129, 513)},
     {"E": 5, "top_k": 4, "I": 2880, "K": 2880, "gpu_only": True, "rows": (1, 16, 129, 513)},
 ]
@@ -66,7 +68,7 @@ def experts(
         recipes,
         axes=_AXES,
         variants=variants(dtypes, format=weights),
-        points=[_NARROW[0], *_WIDE, *_NARROW[1:]],
+        points=[*_NARROW, *_WIDE],
         weights=_weights,
         special_cases=_special_cases,
         fitted=_fitted,
@@ -82,9 +84,18 @@ def _weights(problem: Problem, bits: Seeded) -> tuple[Any, ...]:
 
 
 def _fitted(fields: Fields, nearest: Callable[[str, int], int]) -> Fields:
-    is_real = "gpu_only" in fields or (fields["E"], fields["top_k"]) in REAL_LAYERS
-    affordable = max(3, _MOST_WEIGHTS[is_real] // (3 * fields["I"] * fields["K"]))
-    return with_enough_experts({**fields, "E": min(fields["E"], affordable)}, nearest)
+    """Returns the sizes with no more experts than are affordable at these widths, if the kernel supports so few."""
+    count, of_one = fields["E"], 3 * fields["I"] * fields["K"]
+    is_narrowest = fields["I"] <= nearest("I", 32) and fields["K"] <= nearest("K", 32)
+    is_listed = is_narrowest and nearest("E", count + 1) != count + 1
+    is_needed = is_listed or "gpu_only" in fields or (is_narrowest and count in dict(REAL_LAYERS))
+    affordable = min(count, max(3, _MOST_WEIGHTS[is_needed] // of_one))
+    count = next((fewer for fewer in range(affordable, 0, -1) if nearest("E", fewer) == fewer), nearest("E", 1))
+    fitted = with_enough_experts({**fields, "E": count}, nearest)
+    if fitted["E"] * of_one > _MOST_WEIGHTS_OF_ALL:
+        sizes = f"{fitted['E']} experts with I {fields['I']} and K {fields['K']}"
+        raise InputError(f"{sizes} have more than 2^30 weights: state smaller sizes, such as fewer experts")
+    return fitted
 
 
 def _special_cases(problem: Problem) -> NamedCases:
@@ -96,7 +107,7 @@ def _special_cases(problem: Problem) -> NamedCases:
         wanted += [(9, "same"), (33, "skewed")]
     if problem.is_usual:
         wanted += [(2**power + step, "same") for power in range(4, 11) for step in (-1, 0, 1)]
-    if is_first and is_narrow and problem.E in {count for count, _ in REAL_LAYERS}:
+    if is_first and is_narrow and problem.E in dict(REAL_LAYERS):
         wanted += [(TOKENS_FOR_ALL_EDGES, "edges"), (problem.E + 1, "spread")]
     if is_narrow and (problem.E, problem.top_k) in ((8, 2), (128, 8), (257, 9)):
         wanted += [((65536 if is_first else 16384) // problem.top_k + 1, "skewed")]
