@@ -290,3 +290,11 @@ def test_the_static_scales_that_the_docs_give_pass():
         return np.clip(rows / scale, -448, 448).astype(E4M3).astype(np.float64) * scale
 
     conventions_of(contracts.experts(partial(prepare_in_a_loop, quantized=with_static_scales), "fp8-tensor", **SMALL))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_weight_only_kernel_may_not_quantize_its_activations(dtype):
+    options = {"weights": "nvfp4", "weight_only": True, "dtypes": [dtype], **SMALL}
+    conventions_of(contracts.experts(prepare_in_a_loop, **options))
+    quantizing = partial(prepare_in_a_loop, quantized=partial(quantizer, *QUANTIZERS["by-token"][1]))
+    assert reference_of(contracts.experts(quantizing, **options)).status == "fail"

@@ -150,29 +150,24 @@ grouped_topk = _router(
     ],
 )
 
+_experts = partial(_adapter, contracts.experts)
 # Triton compiles its kernels anew for each top_k, for each tile that the number of tokens selects, and for the
 # alignment of each size.
 _SIZES = {"E": (8, 16, 257), "top_k": 8, "I": (128, 384), "K": (128, 2048), "rows": (1, 18, 130, 1026)}
 
 
-def _quantized(prepare: Function, weights: str, **options: Any) -> Adapter:
-    return _adapter(contracts.experts, prepare, supports={"weights": weights, "sizes": _SIZES}, **options)
-
-
 def _8_bits(weights: str) -> Adapter:
-    return _quantized(partial(prepare_8_bits, weights), weights)
+    return _experts(partial(prepare_8_bits, weights), supports={"weights": weights, "sizes": _SIZES})
 
 
-fused_experts = _adapter(
-    contracts.experts, prepare_dense, supports={"sizes": _SIZES | {"rows": (1, 2, 18, 34, 66, 130, 514, 2050)}}
-)
+fused_experts = _experts(prepare_dense, supports={"sizes": _SIZES | {"rows": (1, 2, 18, 34, 66, 130, 514, 2050)}})
 fp8_tensor_experts, fp8_row_experts = _8_bits("fp8-tensor"), _8_bits("fp8-row")
 fp8_block_experts, int8_experts = _8_bits("fp8-block"), _8_bits("int8-row")
-w4a16_experts = _quantized(
+w4a16_experts = _experts(
     prepare_4_bits,
-    "int4-group",
+    supports={"weights": "int4-group", "weight_only": True, "sizes": _SIZES},
     known_failures=[
         UpstreamFailure("repeatable", "vllm==0.36.*", "with few tokens for each expert, equal calls give other bytes")
     ],
 )
-cutlass_experts = _quantized(prepare_cutlass, "fp8-row", obstacle=_unless_hopper)
+cutlass_experts = _experts(prepare_cutlass, supports={"weights": "fp8-row", "sizes": _SIZES}, obstacle=_unless_hopper)

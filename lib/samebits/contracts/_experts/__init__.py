@@ -42,6 +42,7 @@ _OUTPUTS_OF_A_PREFILL = (1 << 22, 1 << 25)  # tokens times top_k times the width
 def experts(
     prepare: Function,
     weights: str | None = None,
+    weight_only: bool = False,
     accumulate: str = "fp32",
     dtypes: Sequence[torch.dtype] = (torch.bfloat16,),
     **options: Any,
@@ -49,7 +50,8 @@ def experts(
     """`prepare(gate_up[E, 2I, K], down[E, K, I])` returns `layer`, and `layer(x, ids, weights)` gives `[T, K]`.
 
     That is the weighted sum of `down(silu(gate) * up)` over each token's experts, with the gate's rows first.
-    With `weights=FORMAT` the two matrices are `Scaled`, and the kernel may quantize its activations too.
+    With `weights=FORMAT` the two matrices are `Scaled`, and the kernel may quantize its activations too, unless it
+    is `weight_only`.
     `accumulate="bf16"` admits a dense kernel that rounds the partial sums of its GEMMs.
     """
     one_of("accumulate", accumulate, "fp32", "bf16")
@@ -67,7 +69,7 @@ def experts(
         ["x", "ids", Argument("weights", constrained=True)],
         recipes,
         axes=_AXES,
-        variants=variants(dtypes, format=weights),
+        variants=variants(dtypes, format=weights, quantizing=weights is not None and not weight_only),
         points=[*_NARROW, *_WIDE],
         weights=_weights,
         special_cases=_special_cases,

@@ -47,7 +47,7 @@ def _draw(problem: Problem, rows: int, bits: Seeded) -> Case:
     shares[_SUBNORMAL, 0] = torch.finfo(problem.dtype).tiny
     # A kernel that quantizes x need not keep these mantissas, so nothing is demanded of it here.
     factors = products.factors_of(problem, x, ids, shares)
-    demand = None if problem.format else products.answer(problem, x, ids, shares, factors)
+    demand = None if problem.quantizing else products.answer(problem, x, ids, shares, factors)
     return Case((x, ids, shares), _Measured(problem, factors, demand), may_refuse=demand is None)
 
 
@@ -87,7 +87,7 @@ class _Measured(Answer):
         return step("expert's output", activation * down) * step("routing weight", factors.share)
 
     def _steps_that_fit(self, factors: Factors, y: Tensor, findings: Findings) -> list[tuple[str, ...]]:
-        is_inexact = self.problem.format and FORMATS[self.problem.format].scale_type == "float32"
+        is_inexact = self.problem.format and FORMATS[self.problem.format].has_inexact_scales
         steps = _STEPS if is_inexact else _STEPS[1:]
         ways = {", ".join(way) or "nothing": way for size in range(len(steps) + 1) for way in combinations(steps, size)}
         first_slot = factors[:, :1]

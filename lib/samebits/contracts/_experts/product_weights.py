@@ -129,6 +129,8 @@ def _with_scales(problem: Problem, gate_up: Tensor, down: Tensor, bits: Seeded) 
             return form.scaled(numbers, scales * least)
         moved = powers_of_two(bits.integers(0, 4, least.shape))
         overall = least / moved * (_far_exponents(problem, bits, least.shape) if any_size else 1)
+        if any_mantissa:
+            overall *= half_with_mantissas(bits, least.shape, torch.float32, (0, 0)).abs() / 2
         return form.scaled(numbers, (scales * moved).to(torch.float8_e4m3fn), overall.flatten())
 
     each = torch.ones(problem.E, 1, 1)

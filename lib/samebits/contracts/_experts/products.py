@@ -65,7 +65,7 @@ def draw(problem: Problem, rows: int, bits: Seeded, pattern: str | None = None) 
         exponents = bits.integers(0, 17, shape) if is_down else bits.integers(-30, 0, shape)
         sizes = sizes * powers_of_two(exponents * in_a_quarter() * (dtype is not torch.float16))
     # Beside an outlier, x and the activation do not survive a quantizer.
-    x = one_hot(problem, sizes.abs() if is_down else sizes, bits, ~in_a_quarter() & (problem.format is None))
+    x = one_hot(problem, sizes.abs() if is_down else sizes, bits, ~in_a_quarter() & (not problem.quantizing))
     ids = any_routing(problem, rows, bits, pattern)
     shares = half_with_mantissas(bits, ids.shape, torch.float32, (-3, 0)).abs()
     factors = factors_of(problem, x, ids, shares)
@@ -79,7 +79,7 @@ def draw(problem: Problem, rows: int, bits: Seeded, pattern: str | None = None) 
 
 def answer(problem: Problem, x: Tensor, ids: Tensor, shares: Tensor, factors: Factors) -> Answer:
     """Returns the demand that each output be as near as its roundings allow, in whatever order they come."""
-    y, error = factors.terms.sum(dim=1), factors.error(problem.dtype, is_quantized=problem.format is not None)
+    y, error = factors.terms.sum(dim=1), factors.error(problem.dtype, is_quantized=problem.quantizing)
 
     def steps(x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         one = factors_of(problem, x, ids[:, None], torch.ones(len(x), 1))
@@ -89,7 +89,7 @@ def answer(problem: Problem, x: Tensor, ids: Tensor, shares: Tensor, factors: Fa
         bounds: Any = Bounds.near(y, 0, slack).answer(problem.dtype, str)
         return replace(bounds, explain=Explanation(problem, x, ids, shares, steps, factors.described))
 
-    if problem.format in (None, "int8-row") or problem.recipe.name == DOWN:
+    if not problem.quantizing or problem.format == "int8-row" or problem.recipe.name == DOWN:
         return within(error)
     # A scale that is a power of two, or that other tokens share, does not keep even a block's largest value.
     size, coarse = factors.activation.abs(), 1 / 3 if FORMATS[problem.format].dtype is torch.uint8 else 1 / 8
