@@ -21,6 +21,7 @@ from samebits.jobs.suites.hooks import pytest_runtest_setup  # noqa: F401
 # About how many seconds a batch takes from cold, by a part of its tests' ids. It decides only their order.
 SLOW_BATCHES = {
     "triton_attention": 150,
+    "test_vllm_served.py": 100,
     "test_vllm_parts.py": 15,
     "test_vllm_": 60,
     "fused_on_gpu": 50,

@@ -16,6 +16,7 @@ from samebits.inference.checkpoints.grids import FP4, FP8
 from samebits.inference.checkpoints.names import aliases
 from samebits.models.parity.activations import AskedActivations, NoReference, rounded_to
 from samebits.models.parity.judging import first_parting
+from samebits.models.parity.quantizing import CACHE_GRIDS
 from samebits.models.parity.reference import load_reference, run_reference
 from samebits.models.saving import save_seeded_decoder
 from samebits.models.seeded_checkpoints import FAMILIES, save_seeded_checkpoint
@@ -192,8 +193,8 @@ def test_activations_get_no_room_that_the_checkpoint_does_not_ask_for(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "fp8_cache", "sites"),
     [
-        ("moe-fp8-block", False, "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj mlp.experts"),
-        ("dense", True, "self_attn.attention"),
+        ("moe-fp8-block", None, "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj mlp.experts"),
+        ("dense", CACHE_GRIDS["fp8"], "self_attn.attention"),
     ],
 )
 def test_only_the_quantized_sites_get_room(kind, fp8_cache, sites, tmp_path):

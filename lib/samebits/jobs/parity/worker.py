@@ -27,6 +27,7 @@ from samebits.engine.comparisons import Comparisons, graph_sizes
 from samebits.engine.launch import running_engine
 from samebits.inference.checkpoints.configs import quantization_settings
 from samebits.models.parity.activations import NoReference
+from samebits.models.parity.quantizing import CACHE_GRIDS
 from samebits.models.parity.reference import Script, run_reference
 from samebits.models.pretrained import DTYPES, load_tokenizer
 
@@ -91,7 +92,7 @@ def run(request: ParityRequest, reporter: Reporter) -> Iterator[Outcome]:
     reference = None
     if "transformers" in request.against:
         reporter.send("stage", stage="running transformers")
-        fp8_cache = str(request.engine_arguments.get("kv_cache_dtype")) in ("fp8", "fp8_e4m3")
+        fp8_cache = CACHE_GRIDS.get(str(request.engine_arguments.get("kv_cache_dtype")))
         try:
             reference = run_reference(model.folder, script, device, getattr(torch, dtype), fp8_cache=fp8_cache)
         except NoReference as lack:

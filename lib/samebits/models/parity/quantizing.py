@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from samebits.inference.architecture import Loading
 from samebits.inference.checkpoints.configs import quantization_settings
 from samebits.inference.checkpoints.formats import Checkpoint, read_checkpoint
-from samebits.inference.checkpoints.grids import FP8
+from samebits.inference.checkpoints.grids import FP8, Grid
 from samebits.inference.checkpoints.layouts import WHOLE
 from samebits.inference.checkpoints.names import aliases, with_llama_names
 from samebits.models.parity.activations import Activations, AskedActivations, rounded_to
@@ -44,6 +44,11 @@ class _Input:
             if other_way:  # an engine has one scale for all the requests of a batch, and for all experts
                 asked = replace(asked, static_range=(-self.peak, self.peak))
         return asked.round(values.float(), other_way).to(values.dtype)
+
+
+_E5M2 = Grid("E5M2", 8, exponent_bits=5, largest=57344, finest=2**-16)
+# By vLLM's name for the cache's type. Eight bits with a scale for each token and head are no coarser than E4M3.
+CACHE_GRIDS = {"fp8_e5m2": _E5M2} | dict.fromkeys(("fp8", "fp8_e4m3", "fp8_per_token_head", "int8_per_token_head"), FP8)
 
 
 @dataclass
@@ -81,6 +86,7 @@ class Quantizers:
 
     by_weight: dict[int, _Quantizer]  # by the address of the matrix in the reference
     cache_scales: dict[tuple[int, str], float] | None  # by layer and by q, k or v; None unless the cache is FP8
+    cache_grid: Grid
 
     def __bool__(self) -> bool:
         return bool(self.by_weight) or self.cache_scales is not None
@@ -93,16 +99,16 @@ class Quantizers:
         return (False,) if self else ()
 
 
-def quantizers_of(model: nn.Module, folder: Path, fp8_cache: bool = False) -> Quantizers:
+def quantizers_of(model: nn.Module, folder: Path, fp8_cache: Grid | None = None) -> Quantizers:
     """Returns what the checkpoint in `folder` asks for. `model` is its reference, and must not be moved afterwards."""
     if not (settings := quantization_settings(folder)):
-        return Quantizers({}, {} if fp8_cache else None)
+        return Quantizers({}, {} if fp8_cache else None, fp8_cache or FP8)
     checkpoint = read_checkpoint(folder)
     cache_scales = None
     if fp8_cache or checkpoint.format.cache_scales or settings[0].get("kv_cache_scheme"):
         found = filter(None, map(_CACHE_SCALE.fullmatch, checkpoint.dense))
         cache_scales = {(int(one[1]), one[2]): float(checkpoint.dense[one[0]].read().float().max()) for one in found}
-    return Quantizers(_by_weight(model, checkpoint), cache_scales)
+    return Quantizers(_by_weight(model, checkpoint), cache_scales, fp8_cache or FP8)
 
 
 def _by_weight(model: nn.Module, checkpoint: Checkpoint) -> dict[int, _Quantizer]:
@@ -157,22 +163,27 @@ def quantizing(quantizers: Quantizers, other_way: bool = False) -> Iterator[None
 
     with ExitStack() as changes:
         if (scales := quantizers.cache_scales) is not None:
-            find = attentions.get_interface
+            find, attend = attentions.get_interface, partial(_attend_in_fp8, quantizers.cache_grid, scales)
             changes.enter_context(
-                patch.object(attentions, "get_interface", lambda *given: partial(_attend_in_fp8, find(*given), scales))
+                patch.object(attentions, "get_interface", lambda *given: partial(attend, find(*given)))
             )
         changes.enter_context(_Quantizing(quantizers.by_weight, other_way))
         yield
 
 
 def _attend_in_fp8(
-    attend: Callable[..., Any], scales: dict[tuple[int, str], float], module: Any, *arguments: Any, **options: Any
+    grid: Grid,
+    scales: dict[tuple[int, str], float],
+    attend: Callable[..., Any],
+    module: Any,
+    *arguments: Any,
+    **options: Any,
 ) -> Any:
     """Attends as a kernel on an FP8 cache may: with its queries in FP8 too."""
 
     def rounded(letter: str, values: torch.Tensor) -> torch.Tensor:
         scale = scales.get((module.layer_idx, letter)) or scales.get((module.layer_idx, "k"), 1.0)
-        return (rounded_to(FP8, values.float() / scale) * scale).to(values.dtype)
+        return (rounded_to(grid, values.float() / scale) * scale).to(values.dtype)
 
     return attend(module, *map(rounded, "qkv", arguments), *arguments[3:], **options)
 

@@ -18,6 +18,7 @@ from samebits.core.bits.error_figures import rms
 from samebits.core.bits.trees import map_leaves
 from samebits.core.files.model_files import read_settings
 from samebits.inference.checkpoints.configs import quantization_settings, read_format
+from samebits.inference.checkpoints.grids import Grid
 from samebits.models.looped import LoopedModel
 from samebits.models.parity.activations import NoReference
 from samebits.models.parity.quantizing import quantizers_of, quantizing
@@ -82,9 +83,9 @@ def run_reference(
     device: str,
     dtype: torch.dtype,
     unfed: Collection[str] = (),
-    fp8_cache: bool = False,
+    fp8_cache: Grid | None = None,
 ) -> Reference:
-    """Runs the script in the reference. `fp8_cache` says that the engine has one, whatever the checkpoint asks for."""
+    """Runs the script in the reference. `fp8_cache` is the grid of the engine's cache, if it has an FP8 one."""
     model = load_reference(folder, device, dtype)
     quantizers = quantizers_of(model, folder, fp8_cache)
 

@@ -12,7 +12,7 @@ from samebits.core.bits.error_figures import ErrorFigures, rms
 
 # How many of the reference's rounding errors a whole site may be off; one token or channel, twice as many.
 # In 16 bits, a site is a few roundings of a wider sum. In float32, the order of summation itself shows.
-_LIMITS = {2: 3.0, 4: 16.0}
+LIMITS = {2: 3.0, 4: 16.0}
 # Quantizing is a single, known rounding, so its error varies far less between sound engines, and gets less room.
 _QUANTIZING_LIMIT = 1.5
 _GAIN_DEVIATIONS = 6
@@ -34,7 +34,7 @@ class SiteError:
     def __init__(
         self, values: torch.Tensor, rounded: torch.Tensor, precise: torch.Tensor, quantized: Sequence[torch.Tensor] = ()
     ) -> None:
-        self.limit, self._eps = _LIMITS[rounded.itemsize], torch.finfo(rounded.dtype).eps
+        self.limit, self._eps = LIMITS[rounded.itemsize], torch.finfo(rounded.dtype).eps
         size = rms(precise, 1)[:, None].clamp(min=max(torch.finfo(rounded.dtype).tiny, 1e-18))
         self._precise = precise / size
         self._ours, rounding, *self._quantizing = (

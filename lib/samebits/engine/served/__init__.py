@@ -1,0 +1,1 @@
+"""An engine with its usual settings, driven through a fixed schedule. Importing this package does not import vLLM."""
