@@ -54,7 +54,14 @@ def outcome_of(subject, case="reference"):
 @pytest.mark.parametrize(("dtype", "size", "page"), [(torch.bfloat16, 32, 16), (torch.float16, 80, 1)])
 def test_the_answers_are_those_of_a_plain_loop(dtype, size, page):
     subject = contracts.attention(
-        PLAIN, (size,), (page,), EVERY_FEATURE, dtypes=[dtype], heads=[(4, 2), (2, 1)], max_query_length=5
+        PLAIN,
+        (size,),
+        (page,),
+        EVERY_FEATURE,
+        dtypes=[dtype],
+        heads=[(4, 2), (2, 1)],
+        max_query_length=5,
+        max_kv_length=600,
     )
     wanted = {"rows=2", "page-edges", "window16-mixed", "empty-splits", "drawn-1", "falling-pages-decode"}
     wanted |= {"loose-bound-mixed", "ramp-mixed-gentle", "ramp-decode-plateau", "formula-mixed"}
@@ -177,7 +184,7 @@ def test_a_kernel_that_takes_each_query_alone_keeps_both_claims():
         ("key_counted_in_two_splits", "key 64 was counted twice"),
         ("window_one_too_wide_in_decode", "it is outside the window"),
         ("drafts_see_each_other", "it is in the future"),
-        ("stale_slots_read_in_decode", "a stale slot past the end of request 0"),
+        ("stale_slots_read_in_decode", "a stale slot past the end of request 1"),
         ("heads_interleaved", "from key head 1 in place of 0"),
         ("scale_one_percent_off", "look at the scale"),
     ],
