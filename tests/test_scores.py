@@ -154,5 +154,6 @@ def test_intervals_resample_whole_clusters():
 
 def test_the_prediction_agrees_with_real_rejection_sampling_on_the_real_pair():
     command = [sys.executable, ROOT / "benchmarks/real_acceptance.py", "--every", "4"]
-    found = json.loads(subprocess.check_output(command, env=environment()))
+    keeping_freed_memory = environment(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 30))
+    found = json.loads(subprocess.check_output(command, env=keeping_freed_memory))
     assert abs(found["difference"]) < 4 * found["standard_error"] < 0.6
