@@ -20,6 +20,7 @@ from samebits.harness.scenario import Argument, Function, NamedCases
 _LARGE_N = (1025, 2049, 4096, 4097, 8193, 28672, 32769, 65537)
 _LARGE_K = (1023, 2048, 2049, 4095, 4096, 4097, 5632, 8192, 8193, 11008, 14336, 16385, 28672)
 _USUAL_TILE = 128
+_MOST_ACTIVATIONS = 1 << 23
 _LEAST_MEASURED = 64  # N and K; smaller problems have too few outputs to tell roundings apart
 # Projections of Ouro-1.4B and of an 8B Llama.
 _REAL_SHAPES = [
@@ -93,9 +94,9 @@ def _group(gemm: Gemm) -> int:
 
 def _special_cases(problem: Problem) -> NamedCases:
     gemm, kind, is_small = problem.gemm, problem.recipe.name, problem.N * problem.K <= recipes.WEIGHTS_AT_ONCE
-    # These two batches are large enough to touch every column.
+    # These two batches are large enough to touch every column, unless K is huge.
     if kind == Kind.SUMS and is_small:
-        rows = problem.nearest_rows(-(-problem.K // recipes.SPARSE_ENTRIES))
+        rows = problem.nearest_rows(min(-(-problem.K // recipes.SPARSE_ENTRIES), _MOST_ACTIVATIONS // problem.K))
         yield f"rows={rows}-sparse", partial(recipes.sums, problem, rows, problem.bits(rows, "sparse"), sparse=True)
     rows = problem.nearest_rows(problem.K)
     if kind in (Kind.ONE_HOT, Kind.MANTISSA) and problem.K <= 513 and rows not in problem.rows and problem.N <= 1025:
