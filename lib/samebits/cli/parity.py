@@ -100,7 +100,7 @@ def _show_tables(result: Result) -> None:
             site, figure = max(outcome.facts["sites"].items(), key=lambda item: item[1])
             say(f"{outcome.name:20} {outcome.status:8} {figure:>18,g}  {site if figure else ''}")
         if unmatched := sorted({site for outcome in rows for site in outcome.facts.get("unmatched", ())}):
-            say(f"the engine has no {', '.join(unmatched)}, so the site after each answers for its work")
+            say(f"the engine has no match for {', '.join(unmatched)}, so the site after each answers for its work")
         if near_ties := sum(outcome.facts.get("near_ties", 0) for outcome in rows if outcome.name != "logits"):
             say(f"near-ties in the routers, which were followed: {near_ties:,}")
         parting = next((outcome.facts["parts_at"] for outcome in rows if "parts_at" in outcome.facts), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -41,12 +41,13 @@ def running_engine(
     *,
     graph_sizes: Sequence[int] = (),
     own_process: bool = False,
+    greedy: bool = False,
     **arguments: Any,
 ) -> Iterator[Any]:
     """Yields a `vllm.LLM`, to which `arguments` go. It is eager, unless `graph_sizes` lists steps to capture.
 
     By default it runs in this process. Requests that are added together are then always batched together, so two runs
-    have equal shapes.
+    have equal shapes. An engine in this process that will only be given `greedy` requests starts sooner.
     """
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = str(int(bool(graph_sizes)))
     settings: dict[str, Any] = {
@@ -60,7 +61,7 @@ def running_engine(
             "additional_config": {GRAPH_TOKENS: max(graph_sizes)},
             "compilation_config": graphs | {"cudagraph_capture_sizes": sorted(graph_sizes)},
         }
-    with _started(model, device, own_process, settings | arguments) as llm:
+    with _started(model, device, own_process, greedy, settings | arguments) as llm:
         yield llm
 
 
@@ -73,22 +74,22 @@ def serving_engine(model: str | os.PathLike[str], device: str, **arguments: Any)
     os.environ.pop("VLLM_USE_BREAKABLE_CUDAGRAPH", None)
     os.environ.update(_USERS_GRAPH_CHOICE)
     import_vllm(device)
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
     from samebits.engine.served.recording import recording_routes
 
     # Graphs are captured for up to twice `max_num_seqs` tokens. -1 is the longest request that the cache can hold.
     sizes = {"max_num_seqs": 32, "max_model_len": -1} | ({"block_size": 32} if device == "cpu" else {})
     needed = {"enable_trace_replay": True, "disable_log_stats": False, "cudagraph_metrics": True}
     with ExitStack() as stack:
-        # No request here needs top-k or top-p. Their kernel is slow to build, and the wheel has none for a CPU.
-        with recording_routes(), patch.object(GPUModelRunner, "_dummy_sampler_run"):
-            llm = stack.enter_context(_started(model, device, False, sizes | arguments | needed))
+        with recording_routes():
+            started = _started(model, device, own_process=False, greedy=True, arguments=sizes | arguments | needed)
+            llm = stack.enter_context(started)
         yield llm
 
 
 @contextmanager
-def _started(model: str | os.PathLike[str], device: str, own_process: bool, arguments: dict[str, Any]) -> Iterator[Any]:
+def _started(
+    model: str | os.PathLike[str], device: str, own_process: bool, greedy: bool, arguments: dict[str, Any]
+) -> Iterator[Any]:
     folder = find_folder(model, with_tokenizer=True)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(own_process))
     vllm = import_vllm(device)
@@ -108,7 +109,10 @@ def _started(model: str | os.PathLike[str], device: str, own_process: bool, argu
     else:
         # vLLM refuses to start unless this share of the GPU is free, though the cache's size is given.
         settings |= {"gpu_memory_utilization": 0.02, **_available_kernels()}
-    llm = vllm.LLM(str(folder), **settings | arguments)
+    # The sampler's warm-up builds the kernel for top-k and top-p. That is slow, and the wheel has none for a CPU.
+    warm_up = "vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_sampler_run"
+    with patch(warm_up) if greedy else nullcontext():
+        llm = vllm.LLM(str(folder), **settings | arguments)
     try:
         yield llm
     finally:

@@ -63,7 +63,7 @@ def seeded_engine(
     save, script = partial(_save, model, settings), _script(0)
     reference = run_reference(save(folder, 0), script, device, torch.bfloat16)
     arguments = {"graph_sizes": graph_sizes(script) if graphs else (), **(engine_arguments or {})}
-    with running_engine(folder, device, skip_tokenizer_init=True, **arguments) as llm:
+    with running_engine(folder, device, greedy=True, skip_tokenizer_init=True, **arguments) as llm:
         yield SeededEngine(llm, folder, device, Comparisons(llm, script), reference, call(llm, "describe"), save)
 
 

@@ -103,7 +103,7 @@ def run(request: ParityRequest, reporter: Reporter) -> Iterator[Outcome]:
     reporter.send("stage", stage="starting the engine")
     total = sum(map(len, script.requests))
     arguments: dict[str, Any] = {
-        "dtype": dtype, "skip_tokenizer_init": True, "max_model_len": longest + 1,
+        "greedy": True, "dtype": dtype, "skip_tokenizer_init": True, "max_model_len": longest + 1,
         "max_num_batched_tokens": max(total, 64), "kv_cache_memory_bytes": cache_bytes(model, total, dtype),
         "graph_sizes": graph_sizes(script) if "graphs" in request.against else (),
     }  # fmt: skip
