@@ -100,8 +100,8 @@ def test_a_subject_that_another_got_in_the_way_of_is_judged_again_alone(tmp_path
     assert "the port is taken" not in run.output
 
 
-def judgement(*outcomes, device="cuda", had_company=True):
-    return Judgement(Assignment("a", "a.py", device), outcomes=list(outcomes), had_company=had_company)
+def judgement(*outcomes, had_company=True):
+    return Judgement(Assignment("a", "a.py", "cuda"), outcomes=list(outcomes), had_company=had_company)
 
 
 def failure(message="wrong", **facts):
@@ -123,7 +123,7 @@ PASSED = Outcome("a", "reference", Status.PASS)
         (Outcome("a", "reference", Status.NOT_RUN, KILLED), failure(fault=True), "fail", [None]),
     ],
 )
-def test_on_a_gpu_a_failure_counts_only_if_it_comes_alone_too_and_wrong_bytes_never_pass(first, again, status, cases):
+def test_a_failure_counts_only_if_it_comes_alone_too_and_wrong_bytes_never_pass(first, again, status, cases):
     asked = []
     doubted = judgement(first)
     assert is_in_doubt(doubted)
@@ -135,7 +135,6 @@ def test_what_company_cannot_explain_is_not_tried_again():
     assert not is_in_doubt(judgement(PASSED))
     assert not is_in_doubt(judgement(failure(), had_company=False))
     assert not is_in_doubt(judgement(failure(crash="hung: no progress for 600 s")))
-    assert not is_in_doubt(judgement(failure(fault=True), device="cpu"))
 
 
 def test_a_containers_limits_decide_how_many_processes_fit(tmp_path, monkeypatch):

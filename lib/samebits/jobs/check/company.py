@@ -11,7 +11,7 @@ from samebits.harness.judge import Assignment
 from samebits.jobs.check.judgements import KILLED, Judgement
 
 _NOT_SEEN_AGAIN = (
-    "it failed beside other subjects but not alone, so it has a race or depends on the free memory "
+    "it failed beside other subjects but not alone, so it has a race, or depends on free memory or a shared file "
     "(--jobs 1 judges each subject alone)"
 )
 
@@ -45,16 +45,14 @@ def _was_stopped(judgement: Judgement) -> bool:
 
 
 def _doubtful_failures(judgement: Judgement) -> list[Outcome]:
-    """An error may come from a port or a file that is taken. On a GPU, a failed allocation can show in any way.
+    """A port or a file that is taken, or a failed allocation, can show in any way.
 
     A hang is not in doubt, because the timeout allows for the others.
     """
-    on_gpu = judgement.assignment.device != "cpu"
     return [
         outcome
         for outcome in judgement.outcomes
         if outcome.status is Status.FAIL and outcome.rerun and not outcome.facts.get("crash", "").startswith("hung")
-        if on_gpu or not _is_evidence(outcome)
     ]
 
 
