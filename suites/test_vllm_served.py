@@ -2,6 +2,7 @@
 
 import runpy
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,6 +84,16 @@ class TestEagerExperts:
         outcomes = ServedCheck(engine.llm, engine.folder, DEVICE, one_request).outcomes()
         assert [outcome.name for outcome in outcomes if outcome.status == "not-run"] == list(Condition)
 
+    def test_changed_bytes_are_reported_and_count_only_in_batch_invariant_mode(self, engine):
+        two_requests = Schedule([Wave([Request((5, 6, 7), 2, 0), Request((8, 9, 10), 2, 0)])], budgets=[64])
+        check = ServedCheck(engine.llm, engine.folder, DEVICE, two_requests)
+        with WHILE_SERVING["a_bit_that_depends_on_the_batch"](engine.llm):
+            usual = check.outcomes()
+            check.settings = replace(check.settings, batch_invariant=True)
+            demanded = check.outcomes()[len(usual) :]
+        assert [(one.status, one.facts["kept_bytes"]) for one in usual[-2:]] == [("pass", False)] * 2
+        assert [one.status for one in demanded] == ["not-run" if DEVICE == "cpu" else "fail"] * 2
+
     @pytest.mark.parametrize(
         ("fault", "conditions"),
         [
@@ -110,7 +121,7 @@ class TestEagerFp8:
     def test_collapsed_scale_is_traced(self, engine, record):
         """Its error in the logits is within the noise of FP8 activations, so the comparison by layer catches it."""
         with AT_LOAD["fused_scale_collapsed"](engine, 1):
-            is_traced(engine, "fused_scale_collapsed", [], "layers.1.self_attn.k_proj", record)
+            is_traced(engine, "fused_scale_collapsed", [], "layers.1.self_attn.q_proj", record)
 
 
 @pytest.mark.gpu

@@ -40,25 +40,18 @@ class ServedCheck:
         self._brief_layers = self._by_layer(make_schedule(text, FEWEST_TOKENS, self._block_size))
 
     def outcomes(self) -> list[Outcome]:
-        """Runs the schedule, and then each request alone. The first comes first, to meet what the start left behind."""
+        """Runs the schedule, and then each request alone. In that order, it meets what the start left in the cache."""
         served = self._serve(self.settings.conditions)
-        kept = self._kept_bytes(served)
+        changes = self._first_changes(served)
         outcomes = shown_by_counters(self.settings, served.counts, self._block_size)
         in_a_batch, alone = self._judge(served), self._judge(self._alone)
         for number, (outcome, other) in enumerate(zip(in_a_batch, alone, strict=True)):
             facts = outcome.facts | {"rounding_errors_alone": other.facts["rounding_errors"]}
             if outcome.status is Status.PASS and other.status is not Status.PASS:
                 outcome = Outcome(other.group, other.name, other.status, f"alone, {other.message}")
-            outcome.facts = facts | {"kept_bytes": kept[number] is None}
+            outcome.facts = facts | {"kept_bytes": changes[number] is None}
             outcomes.append(outcome)
-        if self.settings.batch_invariant:
-            outcomes += [
-                Outcome(BYTES_GROUP, f"request {number}", Status.PASS)
-                if position is None
-                else Outcome(BYTES_GROUP, f"request {number}", Status.FAIL, _changed_bytes(position))
-                for number, position in enumerate(kept)
-            ]
-        return outcomes + self._fine_outcomes(self.settings.conditions)
+        return outcomes + self._bytes_outcomes(changes) + self._fine_outcomes(self.settings.conditions)
 
     def fails_under(self, conditions: Collection[str]) -> bool:
         if _any_failed(self._fine_outcomes(conditions)):
@@ -66,7 +59,7 @@ class ServedCheck:
         served = self._serve(conditions) if conditions else self._alone
         if _any_failed(self._judge(served)):
             return True
-        return self.settings.batch_invariant and any(position is not None for position in self._kept_bytes(served))
+        return self.settings.batch_invariant and _any_failed(self._bytes_outcomes(self._first_changes(served)))
 
     def needed_conditions(self) -> list[Condition]:
         """Returns the conditions that a failure needs. It has none if a request fails alone."""
@@ -80,6 +73,17 @@ class ServedCheck:
 
     def _by_layer(self, schedule: Schedule) -> LayerCheck:
         return LayerCheck(self.llm, self._folder, self._device, schedule, self.settings.fp8_cache)
+
+    def _bytes_outcomes(self, changes: Sequence[int | None]) -> list[Outcome]:
+        if not self.settings.batch_invariant:
+            return []
+        outcomes = [Outcome(BYTES_GROUP, f"request {number}", Status.PASS) for number in range(len(changes))]
+        for outcome, position in zip(outcomes, changes, strict=True):
+            if position is not None:
+                outcome.message = f"from position {position}, its logits are not the bytes that it got alone, "
+                outcome.message += "which the batch-invariant mode promises on a GPU"
+                outcome.status = Status.NOT_RUN if self._device == "cpu" else Status.FAIL
+        return outcomes
 
     def _fine_outcomes(self, conditions: Collection[str]) -> list[Outcome]:
         """Returns outcomes by layer if activations are quantized. Their noise could hide a fault in the logits."""
@@ -121,21 +125,20 @@ class ServedCheck:
             message = f"{worst.description}\na request may be off by {limit:g}, and one part of it by {2 * limit:g}"
             status = Status.FAIL
             if unmeasured := self._unmeasured(worst):
-                status, message = (
-                    Status.NOT_RUN,
-                    f"{_NO_MEASURE} {unmeasured}, so this is no failure: {message}",
-                )
+                status, message = Status.NOT_RUN, f"{_NO_MEASURE} {unmeasured}, so this is no failure: {message}"
         elif missing := set(range(request.prompt_length - 1, len(request.tokens))) - seen:
             status, message = Status.NOT_RUN, f"no step was seen to compute position {min(missing)}"
         return Outcome(LOGITS_GROUP, f"request {number}", status, message, facts=facts)
 
     def _unmeasured(self, measured: Measured) -> str | None:
-        """Returns a source of error in this engine that the reference does not share."""
+        """Returns what keeps the reference from judging this error, such as a rounding that it does not share."""
+        if not measured.reference_is_finite:
+            return "a request on which transformers' own logits are not finite"
         if self.settings.has_experts and not measured.was_followed:
             return "the near-ties of this router"
         return self.settings.unmeasured
 
-    def _kept_bytes(self, served: Served) -> list[int | None]:
+    def _first_changes(self, served: Served) -> list[int | None]:
         """Returns for each request the first position whose logits are not the bytes that it got alone, if any."""
         alone = {one.request: Rows(_places(one.positions), one.logits) for one in self._alone.attempts}
         changed: list[list[int]] = [[] for _ in self._requests]
@@ -153,9 +156,3 @@ def _any_failed(outcomes: list[Outcome]) -> bool:
 
 def _places(positions: torch.Tensor) -> torch.Tensor:
     return torch.stack([torch.zeros_like(positions), positions], 1)
-
-
-def _changed_bytes(position: int) -> str:
-    return (
-        f"the batch-invariant mode is on, but from position {position} its logits are not the bytes that it got alone"
-    )

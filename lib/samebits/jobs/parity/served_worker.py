@@ -90,12 +90,14 @@ def _sizes(model: ModelFiles, request: ServedRequest) -> dict[str, Any]:
     limit = config.get("max_position_embeddings") or config.get("n_positions") or max(2048, tokens + 1)
     if tokens >= limit:
         raise InputError(f"{model.name} takes {limit} positions, so --tokens must be less than that")
-    length = min(limit, max(tokens + 1, _ROOM[str(request.device)]))
+    given = request.engine_arguments.get("max_model_len")
+    length = min(limit, max(tokens + 1, given if type(given) is int else 0, _ROOM[str(request.device)]))
     dtype = request.dtype if request.dtype != "auto" else stated_dtype(model)
     return {
         "dtype": dtype, "skip_tokenizer_init": True, "max_model_len": length,
+        "max_num_batched_tokens": max(length, 2 * _ROOM[str(request.device)]),
         "kv_cache_memory_bytes": cache_bytes(model, max(length, SPANS * tokens), dtype),
-    } | ({} if "max_model_len" in request.engine_arguments else {"max_num_batched_tokens": 2 * length})  # fmt: skip
+    }  # fmt: skip
 
 
 def _schedule(model: ModelFiles, tokens: int, block_size: int, room: int) -> Schedule:

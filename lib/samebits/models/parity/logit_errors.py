@@ -22,6 +22,7 @@ class Measured:
     description: str
     near_ties: int
     was_followed: bool  # whether the reference took the engine's experts
+    reference_is_finite: bool
 
 
 def measure(
@@ -33,7 +34,8 @@ def measure(
         for attempt, taken in zip(attempts, routes, strict=True)
     ]
     # One request may be lucky, so no unit is less than the error of all of them.
-    usual = rms(torch.cat([rms(_centred(one.rounded.logits) - _centred(one.precise.logits), 1) for one in expected]))
+    by_token = torch.cat([rms(_centred(one.rounded.logits) - _centred(one.precise.logits), 1) for one in expected])
+    usual = rms(by_token[by_token.isfinite()])
     return [_measured(attempt, one, usual) for attempt, one in zip(attempts, expected, strict=True)]
 
 
@@ -91,4 +93,6 @@ def _measured(attempt: Attempt, expected: Expected, usual: torch.Tensor) -> Meas
                 f"at position {int(positions[shortfalls.argmax()])}, the router of layer {high.layer} took an expert "
                 f"that is {worst:.3g} rounding errors short of a tie"
             )
-    return Measured(attempt.request, figure, description, near_ties, bool(expected.precise.choices))
+    return Measured(
+        attempt.request, figure, description, near_ties, bool(expected.precise.choices), bool(theirs.isfinite().all())
+    )
