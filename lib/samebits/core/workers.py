@@ -51,7 +51,7 @@ def keep_freed_memory() -> None:
     mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def _exit_quickly() -> None:
+def exit_quickly() -> None:
     """Skips the last garbage collection, which takes a third of a second in every child.
 
     Extensions that are built with nanobind, as Triton is, then list their objects as leaked, so stderr is closed first.
@@ -67,7 +67,7 @@ class Reporter:
         self._file = open(events_file, "a", buffering=1)  # noqa: SIM115 (it lives as long as the process)
         self._last_beat, self._environment = 0.0, set(os.environ.items())
         collect_garbage_rarely()
-        atexit.register(_exit_quickly)
+        atexit.register(exit_quickly)
         # A file of its own keeps the place of a crash apart from what the child prints.
         faulthandler.enable(os.open(f"{events_file}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
 
