@@ -68,7 +68,7 @@ scaled_mm_block_short_k = _adapter(
     obstacle=why_not_hopper,
     supports={
         "multiple_of": {"rows": 4},
-        "sizes": {"N": (128, 256), "K": (128, 512)},
+        "sizes": {"N": 256, "K": (128, 512)},
         "dtypes": (torch.float16,),
         "max_rows": 128,
     },

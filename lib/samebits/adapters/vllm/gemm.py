@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from samebits.adapters.gpus import why_no_fp8, why_not_hopper
 from samebits.adapters.torch.scaled import by_column
 from samebits.adapters.vllm import kernels
 from samebits.engine.launch import import_vllm
-from samebits.harness.adapter import Adapter
+from samebits.harness.adapter import Adapter, UpstreamFailure
 from samebits.harness.scenario import Function
 from samebits.inference.scaled import Scaled
 
@@ -81,7 +82,10 @@ cutlass_fp8_tensor = _scaled(cutlass, "fp8-tensor", "fp8-tensor", 16, why_no_fp8
 cutlass_fp8_row = _scaled(cutlass, "fp8-row", "fp8-row", 16, why_no_fp8, dtypes=_16_BITS)
 cutlass_fp8_block = _scaled(cutlass, "fp8-block", "fp8-group", 128, why_not_hopper, dtypes=_16_BITS)
 cutlass_int8 = _scaled(cutlass, "int8-row", "int8-row", 16, why_not_hopper, dtypes=_16_BITS)
-cutlass_w4a8 = _scaled(cutlass_int4, "int4-group", "fp8-row", 128, why_not_hopper, scale_dtype=_FP8)
+cutlass_w4a8 = replace(
+    _scaled(cutlass_int4, "int4-group", "fp8-row", 128, why_not_hopper, scale_dtype=_FP8),
+    known_failures=[UpstreamFailure("sliced-inputs", "vllm==0.36.*", "it ignores the strides of x and of its scales")],
+)
 # Triton takes any sizes, and compiles once more for each that is no multiple of 16.
 triton_fp8_block = _scaled(triton_blockwise, "fp8-block", "fp8-group", 16, why_no_fp8)
 triton_fp8_row = _scaled(triton_by_row, "fp8-row", "fp8-row", 16, why_no_fp8)
