@@ -6,6 +6,15 @@ from vllm.model_executor.layers.fused_moe.config import int4_w4a16_moe_quant_con
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
 
+def topk_sigmoid_under_low_biases() -> None:
+    for experts in (60, 512, 513, 1000, 1024):
+        for bias in (0.0, -1.25, -3.0):
+            logits, weights = torch.linspace(-1, 1, experts)[None], torch.empty(1, 4)
+            ids, sources = torch.empty(2, 1, 4, dtype=torch.int32)
+            ops.topk_sigmoid(weights, ids, sources, logits, True, torch.full((experts,), bias))
+            print(f"topk_sigmoid, the last 4 of {experts} are best, every bias is {bias}: ids {ids[0].tolist()}")
+
+
 def grouped_topk_of_low_logits() -> None:
     for experts in (16, 256):
         for shift in (0, -12, -16, -20, -40):
@@ -46,6 +55,7 @@ def w4a16_twice() -> None:
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_default_device("cuda")
+    topk_sigmoid_under_low_biases()
     grouped_topk_of_low_logits()
     grouped_topk_in_bfloat16()
     w4a16_twice()

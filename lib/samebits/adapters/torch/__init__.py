@@ -5,6 +5,8 @@ from samebits.adapters.torch.attention import sdpa_cudnn as sdpa_cudnn
 from samebits.adapters.torch.attention import sdpa_efficient as sdpa_efficient
 from samebits.adapters.torch.attention import sdpa_flash as sdpa_flash
 from samebits.adapters.torch.attention import sdpa_math as sdpa_math
+from samebits.adapters.torch.experts import grouped_mm as grouped_mm
+from samebits.adapters.torch.experts import scaled_grouped_mm as scaled_grouped_mm
 from samebits.adapters.torch.int4 import dense_linear as dense_linear
 from samebits.adapters.torch.int4 import int4_kernel as int4_kernel
 from samebits.adapters.torch.row_by_row import rms_norm as rms_norm

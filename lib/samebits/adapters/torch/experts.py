@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from samebits import contracts
+from samebits.adapters.gpus import why_not_hopper
 from samebits.harness.adapter import Adapter
 from samebits.harness.scenario import Function
 from samebits.inference.scaled import Scaled
@@ -37,15 +38,11 @@ def prepare_scaled(gate_up: Scaled, down: Scaled) -> Function:
         scales = rows.float().abs().amax(dim=1).clamp(min=1e-12) / 448
         values = (rows / scales[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
         by_row = F.ScalingType.RowWise
-        return F.scaled_grouped_mm(
+        return F.scaled_grouped_mm(  # type: ignore[attr-defined]
             values, matrices.values.mT, scales, by_row, matrices.scales[..., 0], by_row, offs=ends
         )
 
     return partial(_layer, len(down.values), partial(multiply, gate_up), partial(multiply, down))
-
-
-def _unless_hopper(device: str) -> str | None:
-    return None if torch.cuda.get_device_capability()[0] == 9 else "its scales by row are for Hopper GPUs only"
 
 
 grouped_mm = Adapter(
@@ -61,7 +58,7 @@ scaled_grouped_mm = Adapter(
     contracts.experts,
     prepare_scaled,
     devices=["cuda"],
-    obstacle=_unless_hopper,
-    supports={"weights": "fp8-row", "multiple_of": {"I": 16, "K": 16}},
+    obstacle=why_not_hopper,
+    supports={"weights": "fp8-row", "sizes": {"E": (3, 8, 257), "top_k": (2, 8), "I": (16, 144), "K": (32, 2064)}},
     claims={"graph"},
 )

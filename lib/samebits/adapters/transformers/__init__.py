@@ -1,5 +1,10 @@
 """transformers' plain layers, against which serving engines are usually compared."""
 
+from samebits.adapters.transformers.experts import deepseek_router as deepseek_router
+from samebits.adapters.transformers.experts import eager_experts as eager_experts
+from samebits.adapters.transformers.experts import grouped_experts as grouped_experts
+from samebits.adapters.transformers.experts import mixtral_router as mixtral_router
+from samebits.adapters.transformers.experts import qwen_router as qwen_router
 from samebits.adapters.transformers.row_by_row import gelu as gelu
 from samebits.adapters.transformers.row_by_row import gelu_tanh as gelu_tanh
 from samebits.adapters.transformers.row_by_row import rms_norm as rms_norm

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from samebits import contracts
+from samebits.adapters.gpus import why_not_hopper
 from samebits.engine.launch import import_vllm
 from samebits.harness.adapter import Adapter, UpstreamFailure
 from samebits.harness.scenario import Function
@@ -129,14 +130,20 @@ def prepare_cutlass(gate_up: Scaled, down: Scaled) -> Function:
     return layer
 
 
-def _unless_hopper(device: str) -> str | None:
-    return None if torch.cuda.get_device_capability()[0] == 9 else "this adapter is for Hopper GPUs only"
-
-
 _adapter = partial(Adapter, requires=["vllm"], devices=["cuda"], claims={"graph"})
 _router = partial(_adapter, contracts.router, claims={"batch-invariant", "graph"})
 topk_softmax = _router(route)
-topk_sigmoid = _router(route, supports={"scoring": "sigmoid"})
+topk_sigmoid = _router(
+    route,
+    supports={"scoring": "sigmoid"},
+    known_failures=[
+        UpstreamFailure(
+            "reference/*-E1024-*",
+            "vllm==0.36.*",
+            "with 1,024 experts whose biases are far below zero, it puts expert 0 in every slot",
+        )
+    ],
+)
 grouped_topk = _router(
     route_in_groups,
     supports={"scoring": "sigmoid", "groups": (8, 4)},
@@ -160,7 +167,7 @@ def _8_bits(weights: str) -> Adapter:
     return _experts(partial(prepare_8_bits, weights), supports={"weights": weights, "sizes": _SIZES})
 
 
-fused_experts = _experts(prepare_dense, supports={"sizes": _SIZES | {"rows": (1, 2, 18, 34, 66, 130, 514, 2050)}})
+fused_experts = _experts(prepare_dense, supports={"sizes": _SIZES | {"rows": (1, 18, 66, 130, 1026)}})
 fp8_tensor_experts, fp8_row_experts = _8_bits("fp8-tensor"), _8_bits("fp8-row")
 fp8_block_experts, int8_experts = _8_bits("fp8-block"), _8_bits("int8-row")
 w4a16_experts = _experts(
@@ -170,4 +177,4 @@ w4a16_experts = _experts(
         UpstreamFailure("repeatable", "vllm==0.36.*", "with few tokens for each expert, equal calls give other bytes")
     ],
 )
-cutlass_experts = _experts(prepare_cutlass, supports={"weights": "fp8-row", "sizes": _SIZES}, obstacle=_unless_hopper)
+cutlass_experts = _experts(prepare_cutlass, supports={"weights": "fp8-row", "sizes": _SIZES}, obstacle=why_not_hopper)

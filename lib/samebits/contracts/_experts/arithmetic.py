@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import combinations
 
 import torch
@@ -28,7 +28,8 @@ _STEPS = ("dequantized weights", "gate and up", "sigmoid", "SiLU", "activation",
 _ROUNDS, _UNKNOWN = "rounded steps", "no single known way"
 # The tokens that answer each question.
 _ALONE, _SUMMED, _OUTLIERS, _SUBNORMAL = slice(0, 56), slice(56, 76), slice(76, 88), slice(88, 96)
-_MOST_MISSES = 0.06  # near a tie, float32 rounds otherwise than float64, and that moves a whole token
+_NUDGES = (1 - 2.0**-20, 1 + 2.0**-20)
+_MOST_MISSES = 0.06  # ties that are broken in both ways may still move a whole token
 
 
 def cases(problem: Problem) -> NamedCases:
@@ -47,7 +48,7 @@ def _draw(problem: Problem, rows: int, bits: Seeded) -> Case:
     shares[_SUBNORMAL, 0] = torch.finfo(problem.dtype).tiny
     # A kernel that quantizes x need not keep these mantissas, so nothing is demanded of it here.
     factors = products.factors_of(problem, x, ids, shares)
-    demand = None if problem.quantizing else products.answer(problem, x, ids, shares, factors)
+    demand = None if problem.quantizing else products.case(problem, x, ids, factors, torch.arange(rows)).answer
     return Case((x, ids, shares), _Measured(problem, factors, demand), may_refuse=demand is None)
 
 
@@ -71,15 +72,17 @@ class _Measured(Answer):
             self._observe_quantizing(self.factors[_OUTLIERS], y[_OUTLIERS], findings)
         return []
 
-    def _rounded(self, values: Tensor) -> Tensor:
-        return values.to(self.problem.dtype).double()
+    def _rounded(self, values: Tensor, nudge: float) -> Tensor:
+        return (values * nudge).to(self.problem.dtype).double()
 
-    def _fits(self, y: Tensor, expected: Tensor) -> bool:
-        return bool((y != self._rounded(expected)).double().mean() <= _MOST_MISSES)
+    def _fits(self, y: Tensor, expected_with: Callable[[float], Tensor]) -> bool:
+        """Outputs that depend on a tie do not count, since a scale's error in float32 may break it either way."""
+        below, above = (self._rounded(expected_with(nudge), nudge) for nudge in _NUDGES)
+        return bool((y != below)[below == above].double().mean() <= _MOST_MISSES)
 
-    def _terms(self, factors: Factors, rounded: Collection[str]) -> Tensor:
+    def _terms(self, factors: Factors, rounded: Collection[str], nudge: float) -> Tensor:
         def step(name: str, values: Tensor) -> Tensor:
-            return self._rounded(values) if name in rounded else values
+            return self._rounded(values, nudge) if name in rounded else values
 
         gate, up, down = (step("dequantized weights", one) for one in (factors.gate, factors.up, factors.down))
         gate, up = step("gate and up", factors.x * gate), step("gate and up", factors.x * up)
@@ -92,24 +95,31 @@ class _Measured(Answer):
         ways = {", ".join(way) or "nothing": way for size in range(len(steps) + 1) for way in combinations(steps, size)}
         first_slot = factors[:, :1]
         candidates = [name for name in findings.conventions.get(_ROUNDS, ways) if name in ways]
-        fitting = [name for name in candidates if self._fits(y, self._terms(first_slot, ways[name])[:, 0])]
+        fitting = [name for name in candidates if self._fits(y[:, None], partial(self._terms, first_slot, ways[name]))]
         findings.observed(_ROUNDS, fitting, _UNKNOWN)
         return [ways[name] for name in fitting]
 
     def _observe_the_sum(
         self, factors: Factors, y: Tensor, ids: Tensor, steps: Collection[str], findings: Findings
     ) -> None:
-        terms = self._terms(factors, steps)
-        rounded = self._rounded(terms)
-        by_expert = rounded.gather(1, ids.argsort(dim=1)[..., None].expand_as(terms))
-        running = partial(reduce, lambda total, term: self._rounded(total + term))
-        sums = {
-            "in float32": terms.sum(dim=1),
-            "in float32, each rounded first": rounded.sum(dim=1),
-            "in the dtype, slot by slot": running(rounded.unbind(1)),
-            "in the dtype, expert by expert": running(by_expert.unbind(1)),
-        }
-        findings.observed("sum of the slots", [name for name, total in sums.items() if self._fits(y, total)], _UNKNOWN)
+        @cache
+        def sums(nudge: float) -> dict[str, Tensor]:
+            terms = self._terms(factors, steps, nudge)
+            rounded = self._rounded(terms, nudge)
+            by_expert = rounded.gather(1, ids.argsort(dim=1)[..., None].expand_as(terms))
+            running = partial(reduce, lambda total, term: self._rounded(total + term, 1))
+            return {
+                "in float32": terms.sum(dim=1),
+                "in float32, each rounded first": rounded.sum(dim=1),
+                "in the dtype, slot by slot": running(rounded.unbind(1)),
+                "in the dtype, expert by expert": running(by_expert.unbind(1)),
+            }
+
+        def total(name: str, nudge: float) -> Tensor:
+            return sums(nudge)[name]
+
+        fitting = [name for name in sums(_NUDGES[0]) if self._fits(y, partial(total, name))]
+        findings.observed("sum of the slots", fitting, _UNKNOWN)
 
     def _observe_subnormals(self, factors: Factors, y: Tensor, findings: Findings) -> None:
         size = factors.terms.sum(dim=1).abs() / torch.finfo(self.problem.dtype).tiny

@@ -24,11 +24,12 @@ from samebits.contracts._experts.product_weights import (
 from samebits.contracts._quantized_formats import FORMATS
 from samebits.contracts._rounding import Bounds
 from samebits.core.bits.seeded import Seeded, powers_of_two
-from samebits.harness.answers import Answer, OneOf
+from samebits.harness.answers import Answer, Exact, OneOf
 from samebits.harness.problem import Problem
 from samebits.harness.scenario import Case
 
 Tensor = torch.Tensor
+_TERMS_PER_ANSWER = 1 << 19  # beyond this, a batch repeats some of its tokens to spare the oracle
 
 
 def factors_of(problem: Problem, x: Tensor, ids: Tensor, shares: Tensor) -> Factors:
@@ -54,7 +55,8 @@ def one_hot(problem: Problem, sizes: Tensor, bits: Seeded, outliers: Tensor | bo
 
 
 def draw(problem: Problem, rows: int, bits: Seeded, pattern: str | None = None) -> Case:
-    dtype, is_down, shape = problem.dtype, problem.recipe.name == DOWN, (rows, 1)
+    distinct = min(rows, max(65, _TERMS_PER_ANSWER // (problem.top_k * problem.K)))
+    dtype, is_down, shape = problem.dtype, problem.recipe.name == DOWN, (distinct, 1)
 
     def in_a_quarter() -> Tensor:
         return bits.integers(0, 3, shape) == 0
@@ -66,7 +68,7 @@ def draw(problem: Problem, rows: int, bits: Seeded, pattern: str | None = None) 
         sizes = sizes * powers_of_two(exponents * in_a_quarter() * (dtype is not torch.float16))
     # Beside an outlier, x and the activation do not survive a quantizer.
     x = one_hot(problem, sizes.abs() if is_down else sizes, bits, ~in_a_quarter() & (not problem.quantizing))
-    ids = any_routing(problem, rows, bits, pattern)
+    ids = any_routing(problem, distinct, bits, pattern)
     shares = half_with_mantissas(bits, ids.shape, torch.float32, (-3, 0)).abs()
     factors = factors_of(problem, x, ids, shares)
     # In most tokens one slot alone adds to the output, so that no sum blurs its roundings. It may be the faintest.
@@ -74,12 +76,17 @@ def draw(problem: Problem, rows: int, bits: Seeded, pattern: str | None = None) 
     chosen = (bits.integers(0, 255, ids.shape) + 256 * is_open).argmax(dim=1, keepdim=True)
     is_heard = (torch.arange(problem.top_k) == chosen) | in_a_quarter()
     shares *= powers_of_two(bits.integers(-30, 0, shape) * in_a_quarter() * is_open) * (is_heard | ~is_open)
-    return Case((x, ids, shares), answer(problem, x, ids, shares, replace(factors, share=shares.double()[..., None])))
+    tokens = torch.cat([torch.arange(distinct), bits.integers(0, distinct - 1, (rows - distinct,))])
+    return case(problem, x, ids, replace(factors, share=shares.double()[..., None]), tokens)
 
 
-def answer(problem: Problem, x: Tensor, ids: Tensor, shares: Tensor, factors: Factors) -> Answer:
-    """Returns the demand that each output be as near as its roundings allow, in whatever order they come."""
+def case(problem: Problem, x: Tensor, ids: Tensor, factors: Factors, tokens: Tensor) -> Case:
+    """Returns a batch of these `tokens`. Each output must be as near as its roundings allow, in whatever order."""
+    inputs = x[tokens], ids[tokens], factors.share[tokens, :, 0].float()
     y, error = factors.terms.sum(dim=1), factors.error(problem.dtype, is_quantized=problem.quantizing)
+
+    def remark(token: int, column: int) -> str:
+        return factors.described(int(tokens[token]), column)
 
     def steps(x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         one = factors_of(problem, x, ids[:, None], torch.ones(len(x), 1))
@@ -87,12 +94,17 @@ def answer(problem: Problem, x: Tensor, ids: Tensor, shares: Tensor, factors: Fa
 
     def within(slack: Tensor) -> Answer:
         bounds: Any = Bounds.near(y, 0, slack).answer(problem.dtype, str)
-        return replace(bounds, explain=Explanation(problem, x, ids, shares, steps, factors.described))
+        low, high, explain = (
+            bounds.returned[tokens],
+            bounds.other.returned[tokens],
+            Explanation(problem, *inputs, steps, remark),
+        )
+        return replace(bounds, returned=low, other=Exact(high), explain=explain)
 
     if not problem.quantizing or problem.format == "int8-row" or problem.recipe.name == DOWN:
-        return within(error)
+        return Case(inputs, within(error))
     # A scale that is a power of two, or that other tokens share, does not keep even a block's largest value.
     size, coarse = factors.activation.abs(), 1 / 3 if FORMATS[problem.format].dtype is torch.uint8 else 1 / 8
     lost = (size * coarse + size.max().clamp(min=256) * 2.0**-14 * (size > 0)) * factors.share * factors.down.abs()
     levels = {"kept": within(error), "rounded to a narrow format": within(2 * error + lost.sum(dim=1))}
-    return OneOf("largest activation of a token", levels, nested=True, any_zero_sign=True)
+    return Case(inputs, OneOf("largest activation of a token", levels, nested=True, any_zero_sign=True))
