@@ -33,17 +33,23 @@ def require_traced(fault, outcomes, sites, record):
     record(fault=f"engine.{fault}", caught_by=outcomes[0].group, case=first_parting(outcomes))
 
 
-def started(start_engine, kind):
-    """Yields an engine with the kernels that vLLM chooses, unless this driver cannot load them."""
-    lacks_marlin = kind == "moe-w4a16" and why_unloadable("marlin")
-    engines = start_engine(kind, engine_arguments={"moe_backend": "triton"} if lacks_marlin else {})
-    try:
-        with inability.starting(has_users_arguments=False):
-            engine = next(engines)
-    except inability.CannotRun as reason:
-        pytest.skip(str(reason))
-    yield engine
-    next(engines, None)
+def started(start_engine, kind, **settings):
+    """Yields an engine with the kernels that vLLM chooses. If those for experts do not run here, Triton's are tried."""
+    choices = [{}, {"moe_backend": "triton"}] if kind.startswith("moe") else [{}]
+    if kind == "moe-w4a16" and why_unloadable("marlin"):  # trying it would spoil the next CUDA call
+        del choices[0]
+    for arguments in choices:
+        engines = start_engine(kind, engine_arguments=arguments, **settings)
+        try:
+            with inability.starting(has_users_arguments=False):
+                engine = next(engines)
+        except inability.CannotRun as error:
+            reason = str(error)
+        else:
+            yield engine
+            next(engines, None)
+            return
+    pytest.skip(reason)
 
 
 @pytest.mark.spread("windowed")
@@ -162,7 +168,9 @@ class TestOtherQuantizedModels:
 
     @pytest.fixture(params=[pytest.param("fp8-row", marks=pytest.mark.spread("fp8-row")), *map(on_the_gpu, KINDS)])
     def engine(self, start_engine, request):
-        yield from started(start_engine, request.param)
+        # In a Llama, vLLM fuses the activation with the quantizing of its blocks, so one site has no match.
+        settings = {"model_type": "llama"} if request.param == "fp8-block" else {}
+        yield from started(start_engine, request.param, **settings)
 
     def test_agrees_with_transformers(self, engine, agrees):
         agrees(engine, engine.compare.with_reference(engine.reference))

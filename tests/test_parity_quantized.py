@@ -184,6 +184,20 @@ def test_a_fault_that_is_about_as_small_as_quantizing_is_still_traced(by_tensor,
     assert words in outcomes[1].message
 
 
+@pytest.mark.parametrize(("factor", "site"), [(1, None), (1.015, "layers.0.mlp.down_proj")])
+def test_a_bfloat16_kernel_may_round_float16_scales(factor, site, tmp_path):
+    source = quantizers.Model.read(save_seeded_checkpoint("dense", tmp_path / "dense", num_hidden_layers=1))
+    weights = {name: quantizers.rounded(one, 128) for name, one in quantizers.projections(source.tensors).items()}
+    folder = quantizers.write_checkpoint(tmp_path / "awq", "awq", 128, weights, source.tensors, source.config)
+    model = load_reference(folder, "cpu", torch.bfloat16)
+    for name, weight in weights.items():
+        scales = (weight.scales * (factor if "down" in name else 1)).bfloat16()[:, weight.groups]
+        model.get_submodule(name).weight.copy_((weight.nibbles - weight.zeros[:, weight.groups]) * scales)
+    outcomes = held_against(run_reference(folder, SCRIPT, "cpu", torch.bfloat16), model)
+    assert first_parting(outcomes) == site
+    assert site or max(outcomes[0].facts["sites"].values()) < 2
+
+
 def test_activations_get_no_room_that_the_checkpoint_does_not_ask_for(tmp_path):
     folder = save_seeded_checkpoint("w4a16", tmp_path, num_hidden_layers=1)
     outcomes = held_against(run_reference(folder, SCRIPT, "cpu", torch.bfloat16), engine_of(folder))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu_worker import Worker as GpuWorker
 
+from samebits.engine.extension import WorkerExtension
 from samebits.engine.launch import GRAPH_TOKENS
 from samebits.engine.probing import loops_of
 from samebits.models.parity.taps import tapped
@@ -32,7 +33,8 @@ class SiteCopies:
             buffer.fill_(torch.nan)
 
 
-class ProbedGraphWorker(GpuWorker):
+# vLLM adds the extension to the base of any earlier engine in this process, and then refuses to add it here as well.
+class ProbedGraphWorker(GpuWorker, WorkerExtension):
     def load_model(self, *arguments: Any, **options: Any) -> None:
         super().load_model(*arguments, **options)
         self.site_copies = SiteCopies(self.vllm_config.additional_config[GRAPH_TOKENS])

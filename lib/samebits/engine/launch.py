@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -111,8 +111,13 @@ def _started(
         settings |= {"gpu_memory_utilization": 0.02, **_available_kernels()}
     # The sampler's warm-up builds the kernel for top-k and top-p. That is slow, and the wheel has none for a CPU.
     warm_up = "vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_sampler_run"
-    with patch(warm_up) if greedy else nullcontext():
-        llm = vllm.LLM(str(folder), **settings | arguments)
+    try:
+        with patch(warm_up) if greedy else nullcontext():
+            llm = vllm.LLM(str(folder), **settings | arguments)
+    except Exception:
+        with suppress(Exception):  # its process groups would stand in the way of the next engine
+            vllm.distributed.cleanup_dist_env_and_memory()
+        raise
     try:
         yield llm
     finally:

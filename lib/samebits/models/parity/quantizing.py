@@ -22,11 +22,13 @@ from samebits.inference.checkpoints.formats import Checkpoint, read_checkpoint
 from samebits.inference.checkpoints.grids import FP8, Grid
 from samebits.inference.checkpoints.layouts import WHOLE
 from samebits.inference.checkpoints.names import aliases, with_llama_names
+from samebits.inference.packed.weight import WEIGHT_DTYPES
 from samebits.models.parity.activations import Activations, AskedActivations, rounded_to
 
 _PRODUCTS = (nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.bmm, torch.addmm)
 _OF_AN_EXPERT = re.compile(r"(.*experts)\.(\d+)\.(gate|up|down)_proj")
 _FUSED = ((re.compile(r"\.[qkv]_proj$"), ".qkv_proj"), (re.compile(r"\.(gate|up)_proj$"), ".gate_up_proj"))
+_WEIGHT_SCALES = ("scales", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale")
 _CACHE_SCALE = re.compile(r".*?\.(\d+)\..*\.([qkv])_scale")
 
 
@@ -59,6 +61,7 @@ class _Quantizer:
     # Where a kernel has one scale for matrices that were stored with several: theirs, from the top, and the kernel's.
     own_scales: list[float] = field(default_factory=list)
     shared_scale: float = 0
+    scale_error: float = 0  # the most that a 16-bit kernel changes the scales by, if they are stored in another type
 
     @property
     def requantizes(self) -> bool:
@@ -66,11 +69,12 @@ class _Quantizer:
 
     @property
     def leaves_a_choice(self) -> bool:
-        return self.requantizes or (self.input is not None and self.input.asked.leaves_a_choice)
+        rounds_weights = self.requantizes or self.scale_error > 0
+        return rounds_weights or (self.input is not None and self.input.asked.leaves_a_choice)
 
-    def requantized(self, weight: torch.Tensor, other_way: bool) -> torch.Tensor:
+    def as_loaded(self, weight: torch.Tensor, other_way: bool) -> torch.Tensor:
         if weight.ndim != 2 or not self.requantizes:
-            return weight
+            return weight.float() * (1 + self.scale_error) if other_way and self.scale_error else weight
         # vLLM goes by way of float16, which can tip all the weights that have one mantissa up or down.
         slack = 2**-10 if other_way else -(2**-10)
         parts = [
@@ -89,13 +93,13 @@ class Quantizers:
     cache_grid: Grid
 
     def __bool__(self) -> bool:
-        return bool(self.by_weight) or self.cache_scales is not None
+        return self.cache_scales is not None or any(one.input or one.requantizes for one in self.by_weight.values())
 
     @property
     def ways(self) -> tuple[bool, ...]:
         """The values of `other_way` that give different results."""
         if any(one.leaves_a_choice for one in self.by_weight.values()):
-            return (False, True)
+            return (False, True) if self else (True,)
         return (False,) if self else ()
 
 
@@ -122,14 +126,21 @@ def _by_weight(model: nn.Module, checkpoint: Checkpoint) -> dict[int, _Quantizer
         if scheme.grid is FP8 and scheme.block == (WHOLE, WHOLE):
             scales[_fused(module)][module] = float(checkpoint[module].scales)
     joined = {name: _Input(reduce(Activations.joined, several)) for name, several in activations.items()}
-    modules = [module for module in checkpoint if _input_of(module) in joined or _fused(module) in scales]
     quantizers: dict[int, _Quantizer] = {}
-    for module, weight in _weights(model, modules):
+    for module, weight in _weights(model, list(checkpoint)):
         quantizer = quantizers.setdefault(weight.data_ptr(), _Quantizer(joined.get(_input_of(module))))
+        if not quantizer.input and _has_finer_scales(checkpoint, module, weight.dtype):
+            quantizer.scale_error = torch.finfo(weight.dtype).eps / 2
         if together := scales.get(_fused(module)):
             quantizer.own_scales.append(together[module])
             quantizer.shared_scale = max(together.values())
     return quantizers
+
+
+def _has_finer_scales(checkpoint: Checkpoint, module: str, dtype: torch.dtype) -> bool:
+    """Returns whether `dtype` cannot hold the module's scales, as bfloat16 cannot hold GPTQ's float16 ones."""
+    stored = filter(None, (checkpoint.files.tensors.get(f"{module}.{part}") for part in _WEIGHT_SCALES))
+    return any(one.dtype in WEIGHT_DTYPES and torch.finfo(one.dtype).eps < torch.finfo(dtype).eps for one in stored)
 
 
 def _fused(module: str) -> str:
@@ -202,6 +213,6 @@ class _Quantizing(TorchFunctionMode):
             if quantizer := self._by_weight.get(weight.data_ptr()):
                 if quantizer.input and values.numel():
                     values = quantizer.input.round(values, self._other_way)
-                weight = quantizer.requantized(weight, self._other_way).to(values.dtype)
+                weight = quantizer.as_loaded(weight, self._other_way).to(values.dtype)
                 args = (*args[:first], values, weight, *args[first + 2 :])
         return func(*args, **(kwargs or {}))
