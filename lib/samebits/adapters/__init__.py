@@ -1,3 +1,3 @@
 """Other people's kernels as subjects, one module for each library. Importing a module does not import its library."""
 
-LIBRARIES = ("fla", "flashinfer", "gemlite", "torch", "torchao", "transformers", "vllm")
+LIBRARIES = ("fla", "flashinfer", "gemlite", "liger", "torch", "torchao", "transformers", "vllm")

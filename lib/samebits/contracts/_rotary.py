@@ -93,7 +93,8 @@ def _draw(problem: Problem, rows: int, bits: Seeded, positions: torch.Tensor | N
     return _case(problem, x, at, cos, sin)
 
 
-def _case(problem: Problem, *inputs: torch.Tensor) -> Case:
+def _case(problem: Problem, x: torch.Tensor, positions: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Case:
+    inputs = x, positions, cos, sin
     return Case(inputs, by_rounding(problem.roundings, bound(_answer, problem, *inputs)))
 
 

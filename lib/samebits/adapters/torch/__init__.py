@@ -9,6 +9,8 @@ from samebits.adapters.torch.experts import grouped_mm as grouped_mm
 from samebits.adapters.torch.experts import scaled_grouped_mm as scaled_grouped_mm
 from samebits.adapters.torch.int4 import dense_linear as dense_linear
 from samebits.adapters.torch.int4 import int4_kernel as int4_kernel
+from samebits.adapters.torch.row_by_row import gelu as gelu
+from samebits.adapters.torch.row_by_row import gelu_tanh as gelu_tanh
 from samebits.adapters.torch.row_by_row import rms_norm as rms_norm
 from samebits.adapters.torch.row_by_row import silu as silu
 from samebits.adapters.torch.scaled import functional_scaled_mm as functional_scaled_mm

@@ -38,6 +38,20 @@ from samebits.adapters.vllm.gemm import triton_fp8_row as triton_fp8_row
 from samebits.adapters.vllm.gemm import triton_int8 as triton_int8
 from samebits.adapters.vllm.gemm import triton_w4a16 as triton_w4a16
 from samebits.adapters.vllm.ngram import our_layer, vllms_layer, whole_layer
+from samebits.adapters.vllm.row_by_row import fp8_group_quantizer as fp8_group_quantizer
+from samebits.adapters.vllm.row_by_row import fp8_group_ue8m0_quantizer as fp8_group_ue8m0_quantizer
+from samebits.adapters.vllm.row_by_row import fp8_row_quantizer as fp8_row_quantizer
+from samebits.adapters.vllm.row_by_row import fp8_tensor_quantizer as fp8_tensor_quantizer
+from samebits.adapters.vllm.row_by_row import fused_add_rms_norm as fused_add_rms_norm
+from samebits.adapters.vllm.row_by_row import gelu as gelu
+from samebits.adapters.vllm.row_by_row import gelu_tanh as gelu_tanh
+from samebits.adapters.vllm.row_by_row import int8_quantizer as int8_quantizer
+from samebits.adapters.vllm.row_by_row import rms_norm as rms_norm
+from samebits.adapters.vllm.row_by_row import rotary_adjacent as rotary_adjacent
+from samebits.adapters.vllm.row_by_row import rotary_halves as rotary_halves
+from samebits.adapters.vllm.row_by_row import silu as silu
+from samebits.adapters.vllm.row_by_row import torch_top_k_top_p as torch_top_k_top_p
+from samebits.adapters.vllm.row_by_row import triton_top_k_top_p as triton_top_k_top_p
 from samebits.engine import VllmCapture, ngram_layer
 from samebits.harness.adapter import Adapter, UpstreamFailure
 from samebits.harness.known_failures import KnownFailure

@@ -21,7 +21,7 @@ from samebits.core.machine.nvml import DriverError, Gpu
 
 _LIBRARIES = re.compile(
     r"torch|triton|numpy|safetensors|transformers|vllm|fla.core|pytest(-benchmark)?|hypothesis|breakable.cuda.graphs"
-    r"|nvidia.(cublas|cudnn|cuda.runtime)(.cu\d+)?",
+    r"|liger.kernel|torchao|nvidia.(cublas|cudnn|cuda.runtime)(.cu\d+)?",
     re.IGNORECASE,
 )
 _SYSTEM_FOLDERS = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/local/cuda", "/usr/local/nvidia/")
