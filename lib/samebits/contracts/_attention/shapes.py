@@ -18,6 +18,7 @@ NamedShapes = Iterator[tuple[str, Shape]]
 _CAPACITIES, _CAPACITIES_FOR_ORDER = (300, 40, 17, 70, 33, 130, 20, 9), (1100, 300, 2100, 70, 530, 130, 40, 260)
 _MIXED, _MIXED_FOR_ORDER = (1, 19, 4, 1, 1, 2, 1, 9), (1, 131, 1, 70, 1, 4, 1, 1)
 _TILE_EDGES = (16, 512, 1920, 4096)  # 1,920 is a multiple of the tiles of 48, 80, 96, 160, 192 and 384 keys
+_SPLIT_EDGES = (8192, 7680, 6144, 3584, 2000)  # between them, multiples of most sizes of a split
 _LONGEST_PREFILLED_WINDOW = (1024, 4096)  # on a CPU and on a GPU
 _FIND_KEYS = ("needle", "census")  # at any length; the other recipes weigh them
 _MOST_REQUESTS_IN_PARTS = 24  # a larger batch is there for its size, and not for its lengths
@@ -251,6 +252,7 @@ def _long_batches(problem: Problem) -> Iterator[tuple[str, Lengths]]:
         costly += [("prefill-8193", [(8193, 8193)])] * (on_gpu and recipe == "needle")
         costly += [("every-kind-beside-1000", [(3, 9), (1000, 1000), (1, 40), (20, 100)])]
         costly += [("drafts-at-the-longest", [(2, 2**longest), (17, 2**longest - 5)])]
+        costly += [("drafts-across-splits", [(5, edge + 2) for edge in _SPLIT_EDGES])]
         costly += [("chunk-of-a-long-prompt", [(1, 40), (130, 2 ** (longest - 2) + 67)])]
     if recipe == "census" and not problem.latent:
         costly += [("70-prefills", [(60 + at % 8, 60 + at % 8) for at in range(70)])]
