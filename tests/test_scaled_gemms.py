@@ -316,3 +316,9 @@ def test_the_stated_scale_dtype_holds_every_scale(scale_dtype):
             for matrix in (scenario.build(CPU, lambda tensor: tensor)(), *scenario.draw(9).inputs):
                 scales = matrix.scales * matrix.global_scale
                 assert scales.to(scale_dtype).float().equal(scales), (name, scenario.name)
+
+
+@pytest.mark.parametrize("make", [contracts.scaled_linear, contracts.int4_linear])
+def test_some_problem_has_many_tiles_both_ways(make):
+    planned = [one.planned for one in scenarios_of(make(print), Purpose.ANSWERS, 0, CPU)]
+    assert any(problem.N > 3 * 256 and problem.rows[-1] > 16 * 128 for problem in planned)

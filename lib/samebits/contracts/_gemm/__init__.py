@@ -24,15 +24,18 @@ _MOST_ACTIVATIONS = 1 << 23
 _LEAST_MEASURED = 64  # N and K; smaller problems have too few outputs to tell roundings apart
 # Projections of Ouro-1.4B and of an 8B Llama.
 _REAL_SHAPES = [
-    {"N": n, "K": k, "gpu_only": (n, k) not in ((2048, 2048), (2048, 5632), (11264, 2048))}
+    {"N": n, "K": k, "gpu_only": (n, k) not in ((2048, 2048), (2048, 5632))}
     for n, k in ((4096, 4096), (2048, 5632), (2048, 2048), (11264, 2048), (6144, 2048), (4096, 14336), (28672, 4096))
 ]
-# Several sizes large or ragged at once. The first is a projection of DeepSeek-V3, with half a block of rows.
+# Many tiles both ways. Kernels visit them in groups of rows, of which the last is short here.
+_MANY_TILES = {"N": 777, "K": 48, "rows": (1153, 2181)}
+# Several sizes large or ragged at once. The first is a projection of DeepSeek-V3; the last has whole blocks.
 _MIXED_SHAPES = [
     {"N": 576, "K": 7168, "rows": (1, 5, 33, 129)},
     {"N": 1153, "K": 1185, "rows": (3, 64, 257, 514)},
     {"N": 264, "K": 4256, "rows": (2, 32, 130, 515)},
     {"N": 136, "K": 272, "rows": (2049, 4098, 8193)},
+    {"N": 256, "K": 384, "rows": (1, 2, 4, 16, 17, 64, 65, 128, 256, 257, 1025)},
 ]
 
 
@@ -72,11 +75,11 @@ def linear_contract(name: str, gemms: Sequence[Gemm], build: Callable[..., Funct
             Recipe(Kind.CANCELLING, recipes.cancelling, shows_order=True),
         ],
         axes={
-            "N": Axis(max(64, 2 * gemm.weights.block[0]), _LARGE_N[-1], large=_LARGE_N),
+            "N": Axis(max(64, gemm.weights.block[0] + 16), _LARGE_N[-1], large=_LARGE_N),
             "K": Axis(256, _LARGE_K[-1], tile="group", large=_LARGE_K),
         },
         variants=variants,
-        points=_REAL_SHAPES if is_plain_int4 else _REAL_SHAPES + _MIXED_SHAPES,
+        points=[*_REAL_SHAPES, _MANY_TILES, *([] if is_plain_int4 else _MIXED_SHAPES)],
         weights=draw_weight,
         build=build,
         special_cases=_special_cases,

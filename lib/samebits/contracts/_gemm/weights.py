@@ -61,7 +61,12 @@ def silent_columns(problem: Problem) -> Tensor:
     gemm, columns = problem.gemm, problem.K
     if gemm.quantizes:
         starts = torch.arange(0, columns, width := gemm.activations.block[1] or columns)
-        return starts + problem.bits("silent").integers(0, width - 1, starts.shape) % (columns - starts)
+        bits, widths = problem.bits("silent"), (columns - starts).clamp(max=width)
+        places = bits.integers(0, width - 1, starts.shape) % widths
+        if problem.recipe.name == Kind.SUMS:  # only there does a maximum that skips either end of a block show
+            ends = torch.stack([widths - 1, torch.zeros_like(widths), places])
+            places = ends[0 if columns % 2 else bits.integers(0, 2, ())]
+        return starts + places
     return torch.arange(int(problem.recipe.name == Kind.MANTISSA and gemm.activations is None and columns > 1))
 
 
