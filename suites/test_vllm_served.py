@@ -118,6 +118,11 @@ class TestEagerFp8:
         with serving("fp8-tensor", tmp_path_factory.mktemp("served"), EAGER) as engine:
             yield engine
 
+    def test_position_fault_is_caught(self, engine):
+        """In the logits, the noise of FP8 activations hides it."""
+        with WHILE_SERVING["position_off_by_one_after_a_chunk"](engine.llm):
+            assert check_of(engine).fails_under(list(Condition))
+
     def test_collapsed_scale_is_traced(self, engine, record):
         """Its error in the logits is within the noise of FP8 activations, so the comparison by layer catches it."""
         with AT_LOAD["fused_scale_collapsed"](engine, 1):

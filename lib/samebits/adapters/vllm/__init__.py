@@ -94,7 +94,7 @@ device_layer = _adapter(
     known_failures=[
         _IGNORES_STRIDES,
         UpstreamFailure("compile", "vllm==0.36.*", _NOT_TRACEABLE, devices=_GPU),
-        UpstreamFailure("compile", "vllm==0.36.*", _SCALE_UNROUNDED, devices=["cpu"]),
+        UpstreamFailure("compile", "vllm>=0.34,<0.37", _SCALE_UNROUNDED, devices=["cpu"]),
     ],
 )
 disk_layer = _adapter(whole_layer, partial(vllms_layer, "disk"), claims={"graph"}, known_failures=[_IGNORES_STRIDES])

@@ -14,7 +14,7 @@ from samebits.core.halving import needed_for
 from samebits.core.verdict import Outcome, Status
 from samebits.engine.served.driving import Served, scheduler_of, serve, tokens_to_emit
 from samebits.engine.served.layers import LAYERS_GROUP, LayerCheck
-from samebits.engine.served.schedule import FEWEST_TOKENS, Condition, Schedule, make_schedule
+from samebits.engine.served.schedule import Condition, Schedule, make_brief_schedule
 from samebits.engine.served.settings import Settings, shown_by_counters
 from samebits.models.parity.judging import first_parting
 from samebits.models.parity.logit_errors import Measured, measure
@@ -37,7 +37,9 @@ class ServedCheck:
         self._requests = [request.tokens for request in schedule.requests]
         self._block_size = scheduler_of(llm).block_size
         text = [token for request in self._requests for token in request]
-        self._brief_layers = self._by_layer(make_schedule(text, FEWEST_TOKENS, self._block_size))
+        # Its blocks are made to fit where the engine's are too large for the schedule. Its counters then say so.
+        brief = make_brief_schedule(text, min(self._block_size, max(map(len, self._requests)) // 2))
+        self._brief_layers = self._by_layer(brief)
 
     def outcomes(self) -> list[Outcome]:
         """Runs the schedule, and then each request alone. In that order, it meets what the start left in the cache."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from samebits.core.verdict import Outcome
+from samebits.core.verdict import Outcome, Status
 from samebits.engine.client import probes
 from samebits.engine.comparisons import Comparisons
 from samebits.engine.served.driving import runner_of, serve
@@ -35,16 +36,18 @@ class LayerCheck:
 
     def outcomes(self, conditions: Collection[str]) -> list[Outcome]:
         """Returns each layer's outcome. It raises an InputError if the model cannot be probed."""
-        reference = self._reference
+        reference, counts = self._reference, Counter[str]()
 
         def run(feed: Trace) -> Trace:
             with probes(self.llm, feed=feed) as probed:
-                serve(self.llm, self.schedule, conditions, columns=torch.tensor([0]))
+                counts.update(serve(self.llm, self.schedule, conditions, columns=torch.tensor([0])).counts)
             return {site: _completed(rows, reference.rounded.get(site)) for site, rows in probed.trace.items()}
 
         with _uncompiled(self.llm):
             sample = Comparisons(self.llm, Script([self.schedule.requests[0].tokens], 0)).run().trace
-            return hold_against(LAYERS_GROUP, reference, sample, run)
+            outcomes = hold_against(LAYERS_GROUP, reference, sample, run)
+        missed = [str(condition) for condition in conditions if not counts[condition]]
+        return outcomes + [Outcome(LAYERS_GROUP, name, Status.NOT_RUN, "it did not come about") for name in missed]
 
     @cached_property
     def _reference(self) -> Reference:
