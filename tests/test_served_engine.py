@@ -23,6 +23,7 @@ def test_smollm2_passes_and_every_condition_came_about(tmp_path):
     assert "cause" not in run.receipt
 
 
+@pytest.mark.gpu  # it passes on a CPU too, where its two engines take 40 s
 def test_the_argument_that_makes_the_difference_is_named_and_then_the_layer(tmp_path):
     save_seeded_checkpoint("dense", tmp_path / "model", num_hidden_layers=1)
     wrong = 'hf_overrides={"rope_parameters": {"rope_type": "default", "rope_theta": 9000}}'

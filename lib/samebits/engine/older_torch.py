@@ -24,7 +24,7 @@ def _split_module(split: Callable[..., Any], *arguments: Any, tuple_return: bool
     """Splits a graph. With `tuple_return`, a piece that has one result returns it in a tuple too."""
     whole: fx.GraphModule = split(*arguments, **options)
     for call in [node for node in whole.graph.nodes if tuple_return and node.op == "call_module"]:
-        piece = whole.get_submodule(call.target)
+        piece: Any = whole.get_submodule(call.target)
         if isinstance(result := (output := piece.graph.output_node()).args[0], fx.Node):
             output.args = ((result,),)
             piece.recompile()
