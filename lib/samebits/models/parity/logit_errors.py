@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from samebits.core.bits.error_figures import NOT_FINITE, ErrorFigures, rms
+from samebits.models.parity.rounding import LIMITS
 from samebits.models.parity.whole_requests import Attempt, Expected, RequestReference
 
+_FEWEST_DRAWS, _MOST_DRAWS = 4, 32
 _TOKENS_FOR_A_MEAN = 16  # with fewer, as after a preemption, each token is judged by itself alone
 
 
@@ -29,14 +32,32 @@ def measure(
     attempts: Sequence[Attempt], requests: Sequence[Sequence[int]], reference: RequestReference, block_size: int
 ) -> list[Measured]:
     routes = _routes_with_prefixes(attempts, requests, block_size)
-    expected = [
-        reference.expected(requests[attempt.request][: None if taken is None else len(taken)], taken)
+    draws = [
+        partial(reference.expected, requests[attempt.request][: None if taken is None else len(taken)], taken)
         for attempt, taken in zip(attempts, routes, strict=True)
     ]
+    expected = [draw(0) for draw in draws]
     # One request may be lucky, so no unit is less than the error of all of them.
     by_token = torch.cat([rms(_centred(one.rounded.logits) - _centred(one.precise.logits), 1) for one in expected])
     usual = rms(by_token[by_token.isfinite()])
-    return [_measured(attempt, one, usual) for attempt, one in zip(attempts, expected, strict=True)]
+    return [_in_the_fairest_unit(attempt, draw, usual) for attempt, draw in zip(attempts, draws, strict=True)]
+
+
+def _in_the_fairest_unit(attempt: Attempt, draw: Callable[[int], Expected], usual: torch.Tensor) -> Measured:
+    """Measures an attempt, and before accusing it, measures it against further draws of the reference's rounding.
+
+    At a few tokens, such as the second of a text cut at random, a real model's error varies tenfold between draws.
+    """
+    best, errors = _measured(attempt, draw(0), usual), []
+    for number in range(1, _MOST_DRAWS):
+        if best.figure <= LIMITS[draw(0).rounded.logits.itemsize]:
+            break
+        expected = draw(number)
+        best = min(best, _measured(attempt, expected, usual), key=lambda one: one.figure)
+        errors.append(rms(_centred(expected.rounded.logits) - _centred(expected.precise.logits), 1))
+        if number == _FEWEST_DRAWS and (torch.stack(errors).amax(0) < 2 * torch.stack(errors).amin(0)).all():
+            break  # the unit is steady
+    return best
 
 
 def _routes_with_prefixes(

@@ -6,8 +6,9 @@ Nothing is fed from one side to the other here, so errors pile up through the la
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -70,17 +71,29 @@ class RequestReference:
             setattr(head, name, nn.Parameter(parameter[self.columns], requires_grad=False))
         self._quantizers = quantizers_of(self._model, folder, fp8_cache)
         self.quantizes = bool(self._quantizers)
-        self._known: dict[tuple[tuple[int, ...], bytes | None], Expected] = {}
+        self._known: dict[tuple[tuple[int, ...], bytes | None, int], Expected] = {}
 
-    def expected(self, tokens: Sequence[int], routes: torch.Tensor | None) -> Expected:
-        """Returns both runs of a request. If `routes` are given, both take those experts."""
-        key = (tuple(tokens), None if routes is None else routes.numpy().tobytes())
+    def expected(self, tokens: Sequence[int], routes: torch.Tensor | None, draw: int = 0) -> Expected:
+        """Returns both runs of a request. If `routes` are given, both take those experts.
+
+        In each `draw` after the first, the norms round some of their outputs the other way.
+        """
+        key = (tuple(tokens), None if routes is None else routes.numpy().tobytes(), draw)
         if key not in self._known:
-            with quantizing(self._quantizers) if self.quantizes else nullcontext():
+            with quantizing(self._quantizers) if self.quantizes else nullcontext(), ExitStack() as hooks:
+                dither = partial(_dithered, Seeded("dither", draw))
+                for module in self._model.modules():
+                    if draw and "Norm" in type(module).__name__:
+                        hooks.enter_context(module.register_forward_hook(dither))
                 rounded = self._run(tokens, routes)
-            with widened(self._model, torch.float64 if self._dtype is torch.float32 else torch.float32):
-                self._known[key] = Expected(rounded, self._run(tokens, routes))
+            self._known[key] = Expected(
+                rounded, self.expected(tokens, routes).precise if draw else self._run_precisely(tokens, routes)
+            )
         return self._known[key]
+
+    def _run_precisely(self, tokens: Sequence[int], routes: torch.Tensor | None) -> Computed:
+        with widened(self._model, torch.float64 if self._dtype is torch.float32 else torch.float32):
+            return self._run(tokens, routes)
 
     @torch.no_grad()
     def _run(self, tokens: Sequence[int], routes: torch.Tensor | None) -> Computed:
@@ -88,3 +101,10 @@ class RequestReference:
         with following(model, None if routes is None else routes.to(self._device)) as choices:
             logits = model(ids)[-1] if self._is_looped else model(ids, use_cache=False).logits
         return Computed(logits[0].cpu(), choices)
+
+
+def _dithered(bits: Seeded, module: nn.Module, given: object, output: object) -> object:
+    if not isinstance(output, torch.Tensor):
+        return output
+    noise = bits.uniform(output.shape, torch.float32, bound=torch.finfo(output.dtype).eps / 2, device=output.device)
+    return (output.double() * (1 + noise.double())).to(output.dtype)
