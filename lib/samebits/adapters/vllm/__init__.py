@@ -18,8 +18,12 @@ from samebits.adapters.vllm.cache import latent_fp8_cache_writer as latent_fp8_c
 from samebits.adapters.vllm.cache import triton_cache_writer as triton_cache_writer
 from samebits.adapters.vllm.cache import triton_fp8_cache_writer as triton_fp8_cache_writer
 from samebits.adapters.vllm.experts import cutlass_experts as cutlass_experts
+from samebits.adapters.vllm.experts import fp8_block_experts as fp8_block_experts
+from samebits.adapters.vllm.experts import fp8_row_experts as fp8_row_experts
+from samebits.adapters.vllm.experts import fp8_tensor_experts as fp8_tensor_experts
 from samebits.adapters.vllm.experts import fused_experts as fused_experts
 from samebits.adapters.vllm.experts import grouped_topk as grouped_topk
+from samebits.adapters.vllm.experts import int8_experts as int8_experts
 from samebits.adapters.vllm.experts import topk_sigmoid as topk_sigmoid
 from samebits.adapters.vllm.experts import topk_softmax as topk_softmax
 from samebits.adapters.vllm.experts import w4a16_experts as w4a16_experts

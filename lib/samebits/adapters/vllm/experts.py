@@ -131,17 +131,18 @@ def prepare_cutlass(gate_up: Scaled, down: Scaled) -> Function:
 
 
 _adapter = partial(Adapter, requires=["vllm"], devices=["cuda"], claims={"graph"})
-_router = partial(_adapter, contracts.router, claims={"batch-invariant", "graph"})
-topk_softmax = _router(route)
+_router = partial(_adapter, contracts.router)
+topk_softmax = _router(route, claims={"batch-invariant", "graph"})
 topk_sigmoid = _router(
     route,
     supports={"scoring": "sigmoid"},
     known_failures=[
         UpstreamFailure(
-            "reference/*-E1024-*",
+            f"reference/*-E{count}-*",
             "vllm==0.36.*",
-            "with 1,024 experts whose biases are far below zero, it puts expert 0 in every slot",
+            "with more than 512 experts whose biases are far below zero, it puts expert 0 in every slot",
         )
+        for count in (513, 1024)
     ],
 )
 grouped_topk = _router(
