@@ -169,7 +169,7 @@ class TestOtherQuantizedModels:
     @pytest.fixture(params=[pytest.param("fp8-row", marks=pytest.mark.spread("fp8-row")), *map(on_the_gpu, KINDS)])
     def engine(self, start_engine, request):
         # In a Llama, vLLM fuses the activation with the quantizing of its blocks, so one site has no match.
-        settings = {"model_type": "llama"} if request.param == "fp8-block" else {}
+        settings = {"family": "llama"} if request.param == "fp8-block" else {}
         yield from started(start_engine, request.param, **settings)
 
     def test_agrees_with_transformers(self, engine, agrees):

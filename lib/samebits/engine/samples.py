@@ -56,22 +56,23 @@ def seeded_engine(
     device: str,
     graphs: bool = False,
     engine_arguments: Mapping[str, Any] | None = None,
+    family: str | None = None,
     **settings: Any,
 ) -> Iterator[SeededEngine]:
-    """`model` is a kind of seeded checkpoint, or a model type. `settings` go into its config."""
+    """`model` is a model type, or a kind of seeded checkpoint whose type is `family`. `settings` go into its config."""
     import_vllm(device)  # before transformers brings Triton in
-    save, script = partial(_save, model, settings), _script(0)
+    save, script = partial(_save, model, family, settings), _script(0)
     reference = run_reference(save(folder, 0), script, device, torch.bfloat16)
     arguments = {"graph_sizes": graph_sizes(script) if graphs else (), **(engine_arguments or {})}
     with running_engine(folder, device, greedy=True, skip_tokenizer_init=True, **arguments) as llm:
         yield SeededEngine(llm, folder, device, Comparisons(llm, script), reference, call(llm, "describe"), save)
 
 
-def _save(model: str, settings: dict[str, Any], folder: Path, seed: int) -> Path:
+def _save(model: str, family: str | None, settings: dict[str, Any], folder: Path, seed: int) -> Path:
     if model == "ouro":
         return save_model(seeded_model(SMALL, "cpu", seed=seed), folder)
     if model in KINDS:
-        return save_seeded_checkpoint(model, folder, seed, **settings)
+        return save_seeded_checkpoint(model, folder, seed, family, **settings)
     return save_seeded_decoder(model, folder, seed, **FAMILIES.get(model, {}) | settings)
 
 
