@@ -48,7 +48,8 @@ def prepare_nvfp4(weight: Scaled, dtype: torch.dtype) -> Function:
 
 _adapter = partial(Adapter, contracts.scaled_linear, requires=["torchao>=0.17"])
 mxfp8_linear = _adapter(prepare_mx, supports={"weights": "mxfp8", "activations": "mxfp8", "multiple_of": (1, 32)})
-mxfp4_linear = _adapter(prepare_mx, supports={"weights": "mxfp4", "activations": "mxfp4", "multiple_of": (1, 32)})
+# It raises for a weight of one row, since it tells a transposed tensor by its strides.
+mxfp4_linear = _adapter(prepare_mx, supports={"weights": "mxfp4", "activations": "mxfp4", "multiple_of": (2, 32)})
 # It rounds the product of the global scale and a block's scale to the layer's dtype.
 nvfp4_linear = _adapter(
     prepare_nvfp4,
