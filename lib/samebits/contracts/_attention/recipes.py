@@ -6,7 +6,7 @@ Every entry of q is a power of two, so a kernel may scale q first. But for the h
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -100,7 +100,7 @@ class Draw:
             return on_the_way
         return self.strict_or_loose("rounding", {"once": once, "on the way": on_the_way})
 
-    def strict_or_loose(self, question: str, conventions: dict[str, Answer]) -> Answer:
+    def strict_or_loose(self, question: str, conventions: Mapping[str, Answer]) -> Answer:
         """Returns an answer that admits both conventions, or only the first if the kernel is to round once."""
         strict, _ = conventions.values()
         return OneOf(question, conventions, nested=True) if "on the way" in self.problem.roundings else strict

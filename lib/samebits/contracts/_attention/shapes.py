@@ -110,8 +110,8 @@ class Domain:
         for name, lengths in _short_batches(problem):
             yield name, self._shape(problem, lengths)
         for name, step in (("rising", 1), ("falling", -1)) if problem.recipe.name in _FIND_KEYS else ():
-            for kind, queries in (("decode", (1,)), ("mixed", (1, 20, 130, 4, 1, 260))):
-                lengths = list(zip(cycle(queries), (70, 130, 140, 200, 1100, 270, 40, 100, 130)))
+            for kind, counts in (("decode", (1,)), ("mixed", (1, 20, 130, 4, 1, 260))):
+                lengths = list(zip(cycle(counts), (70, 130, 140, 200, 1100, 270, 40, 100, 130)))
                 shape = self._shape(problem, lengths, window=max(self.windows))
                 yield f"{name}-pages-{kind}", replace(shape, page_step=step)
         for kind, lengths in {"decode": _decode([5, 600, 130]), "mixed": [(4, 20), (20, 600), (1, 70)]}.items():

@@ -111,7 +111,7 @@ def run_reference(
 
 
 def _run_again(
-    folder: Path, script: Script, device: str, dtype: torch.dtype, fp8_cache: bool, unfed: Collection[str]
+    folder: Path, script: Script, device: str, dtype: torch.dtype, fp8_cache: Grid | None, unfed: Collection[str]
 ) -> Reference:
     with suppress(torch.OutOfMemoryError):  # by now the engine has its own copy of the model on the GPU
         return run_reference(folder, script, device, dtype, unfed, fp8_cache)
