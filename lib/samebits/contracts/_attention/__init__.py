@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from samebits.contracts._attention import recipes
 from samebits.contracts._attention.batch import FIELDS, LATENT_KEY_SIZE, AttentionBatch, as_batch, as_inputs
+from samebits.contracts._attention.draw import Draw
 from samebits.contracts._attention.shapes import Domain
 from samebits.contracts._attention.special import special_cases
 from samebits.contracts._options import one_of, weight_dtypes
@@ -132,7 +133,7 @@ def _turn(variant: dict[str, Any], variants: list[dict[str, Any]]) -> tuple[int,
 
 
 def _draw(domain: Domain, problem: Problem, rows: int, bits: Seeded) -> Case:
-    return recipes.FILLS[problem.recipe.name](recipes.Draw(problem, domain.ordinary(problem, rows, bits), bits))
+    return recipes.FILLS[problem.recipe.name](Draw(problem, domain.ordinary(problem, rows, bits), bits))
 
 
 def _build(attend: Attend, problem: Problem) -> Function:

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from samebits.contracts._attention import recipes
 from samebits.contracts._attention.batch import AttentionBatch, as_batch, as_inputs
+from samebits.contracts._attention.draw import Draw
 from samebits.contracts._attention.paging import Shape
-from samebits.contracts._attention.recipes import Draw, Fill
+from samebits.contracts._attention.recipes import Fill
 from samebits.contracts._attention.shapes import Domain
 from samebits.harness.problem import Problem
 from samebits.harness.scenario import Case, NamedCases
